@@ -1,0 +1,1 @@
+"""A Python DSL for NVIDIA kernels that also run, and are checked, on a CPU."""

@@ -1,0 +1,50 @@
+"""The one door to jaxlib's MLIR bindings, and the home of whatever differs between its versions."""
+
+from typing import Any
+
+from jaxlib.mlir import ir as _ir
+from jaxlib.mlir import passmanager as _passmanager
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir.dialects import arith as _arith
+from jaxlib.mlir.dialects import builtin as _builtin
+from jaxlib.mlir.dialects import cf as _cf
+from jaxlib.mlir.dialects import func as _func
+from jaxlib.mlir.dialects import gpu as _gpu
+from jaxlib.mlir.dialects import llvm as _llvm
+from jaxlib.mlir.dialects import math as _math
+from jaxlib.mlir.dialects import memref as _memref
+from jaxlib.mlir.dialects import nvvm as _nvvm
+from jaxlib.mlir.dialects import scf as _scf
+from jaxlib.mlir.dialects import vector as _vector
+
+# The stubs differ between the supported versions, so no one set of them can check these modules' users.
+ir: Any = _ir
+passmanager: Any = _passmanager
+arith: Any = _arith
+builtin: Any = _builtin
+cf: Any = _cf
+func: Any = _func
+gpu: Any = _gpu
+llvm: Any = _llvm
+math_dialect: Any = _math
+memref: Any = _memref
+nvvm: Any = _nvvm
+scf: Any = _scf
+vector: Any = _vector
+
+Value = Any
+Type = Any
+Attribute = Any
+Operation = Any
+
+
+def make_context() -> Any:
+    """Returns a new MLIR context that holds every dialect a kernel body may use."""
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context = ir.Context()
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    context.enable_multithreading(False)
+    context.allow_unregistered_dialects = True
+    return context

@@ -1,0 +1,68 @@
+"""A traced kernel: its MLIR and everything a launch needs to know. `lang` makes one; `runtime` calls it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mgpu.ir.targets import Target
+
+Dim3 = tuple[int, int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Im2col:
+    """The extra fields of an im2col tensor map. Corners list the spatial dimensions, fastest first."""
+
+    lower_corner: tuple[int, ...]
+    upper_corner: tuple[int, ...]
+    channels: int
+    pixels: int
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorMapSpec:
+    """A TMA descriptor, less the address that only a launch knows. Dimensions are listed fastest first."""
+
+    buffer: int  # Position among the kernel's pointer parameters.
+    byte_offset: int
+    data_type: str  # A CUtensorMapDataType in lower case, such as "uint8" or "bfloat16".
+    dims: tuple[int, ...]
+    byte_strides: tuple[int, ...]  # One for each dimension but the first.
+    box: tuple[int, ...]  # Empty for im2col.
+    element_strides: tuple[int, ...]
+    swizzle_bytes: int  # 0, 32, 64 or 128.
+    l2_promotion_bytes: int = 128  # 0, 64, 128 or 256.
+    im2col: Im2col | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Workspace:
+    """Global memory that lives for one launch. `consume`, if given, gets its contents on the host afterwards."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    zeroed: bool = True
+    consume: Callable[[np.ndarray[Any, Any]], None] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """One kernel, traced for one target.
+
+    `module` holds one `func.func`, named `entry`. Its parameters are a memref for each input, in-out, output
+    and workspace, in that order, then an `!llvm.ptr` for each tensor map, which is passed by value.
+    """
+
+    module: Any
+    entry: str
+    target: Target
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    smem_bytes: int
+    workspaces: tuple[Workspace, ...] = ()
+    tensor_maps: tuple[TensorMapSpec, ...] = ()
+    # Registers for each thread at launch, when the body reallocates them.
+    launch_registers: int | None = None

@@ -1,0 +1,68 @@
+"""The GPUs that mgpu compiles for, and what each can do."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A GPU architecture. `multiprocessors` is the count of its flagship, which the simulator models."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory_bytes: int
+    features: frozenset[str]
+
+
+_AMPERE = frozenset({"cp.async", "mbarrier", "redux", "bf16"})
+_HOPPER = _AMPERE | {"tma", "clusters", "stmatrix", "setmaxnreg", "elect", "fp8", "bf16 arithmetic", "vector atomics"}
+_BLACKWELL = _HOPPER | {"tcgen05", "tma gather", "cluster launch control", "fp4", "8-bit ldmatrix"}
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", (8, 0), 108, 163 * 1024, _AMPERE),
+        Target("sm_90a", (9, 0), 132, 227 * 1024, _HOPPER | {"wgmma"}),
+        Target("sm_100a", (10, 0), 148, 227 * 1024, _BLACKWELL | {"tcgen05 int8"}),
+        Target("sm_103a", (10, 3), 148, 227 * 1024, _BLACKWELL | {"tcgen05 load-reduce"}),
+    )
+}
+
+_traced: contextvars.ContextVar[Target] = contextvars.ContextVar("traced_target")
+
+
+@contextlib.contextmanager
+def tracing_for(target: Target) -> Iterator[None]:
+    """Makes `target` the one that the IR being built is for."""
+    token = _traced.set(target)
+    try:
+        yield
+    finally:
+        _traced.reset(token)
+
+
+def traced_target() -> Target:
+    """Returns the target of the kernel being traced."""
+    try:
+        return _traced.get()
+    except LookupError:
+        raise RuntimeError("This builds kernel code, so call it in a body given to mgpu.as_gpu_kernel.") from None
+
+
+def has(feature: str) -> bool:
+    """Returns whether the kernel being traced may use a hardware feature."""
+    return feature in traced_target().features
+
+
+def require(feature: str, what: str, instead: str = "") -> None:
+    """Refuses `what` if the target lacks the feature. `instead` names an alternative, as a sentence."""
+    if has(feature):
+        return
+    capable = " or ".join(name for name, target in TARGETS.items() if feature in target.features)
+    raise NotImplementedError(
+        f"{what} needs {capable}, but this kernel is being built for {traced_target().name}. "
+        f"{instead + ' ' if instead else ''}To change the target, use `with mgpu.target(...)` or MGPU_TARGET."
+    )
