@@ -1,0 +1,1 @@
+"""Kernels as JAX functions: the primitive, its two custom calls, `compile` and timing."""

@@ -1,0 +1,64 @@
+"""The launch description that both custom calls read. csrc/call decodes it; docs/compiler.md gives the format."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgpu.ir import types
+from mgpu.ir.program import Program, TensorMapSpec
+
+FORMAT_VERSION = 1
+
+# In the order of the driver's CUtensorMapDataType.
+_TENSOR_TYPES = (
+    *("uint8", "uint16", "uint32", "int32", "uint64", "int64", "float16", "float32", "float64", "bfloat16"),
+    *("float32_ftz", "tfloat32", "tfloat32_ftz", "16u4_align8b", "16u4_align16b", "16u6_align16b"),
+)
+
+
+class Role(enum.IntEnum):
+    """What a launch does with a buffer."""
+
+    INPUT = 0
+    IN_OUT = 1
+    OUTPUT = 2
+    WORKSPACE = 3
+    ZEROED_WORKSPACE = 4
+
+
+class Buffer(NamedTuple):
+    """One of a kernel's pointer parameters."""
+
+    role: Role
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def packed_bytes(self) -> int:
+        """The buffer's size, with sub-byte elements packed."""
+        return (math.prod(self.shape) * types.dtype_bitwidth(self.dtype) + 7) // 8
+
+
+def encode_launch(program: Program, buffers: Sequence[Buffer]) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """Returns the words of the custom call's `launch` attribute."""
+    major, minor = program.target.capability
+    words = [FORMAT_VERSION, 10 * major + minor, *program.grid, *program.block, *program.cluster, program.smem_bytes]
+    words.append(len(buffers))
+    for buffer in buffers:
+        words += [buffer.role, buffer.packed_bytes]
+    words.append(len(program.tensor_maps))
+    for spec in program.tensor_maps:
+        words += _tensor_map_words(spec)
+    return np.array(words, np.int64)
+
+
+def _tensor_map_words(spec: TensorMapSpec) -> list[int]:
+    words = [spec.buffer, spec.byte_offset, _TENSOR_TYPES.index(spec.data_type)]
+    words += [spec.swizzle_bytes, spec.l2_promotion_bytes, len(spec.dims)]
+    words += [*spec.dims, *spec.byte_strides, *spec.element_strides]
+    if (im2col := spec.im2col) is None:
+        return [*words, 0, *spec.box]
+    return [*words, 1, *im2col.lower_corner, *im2col.upper_corner, im2col.channels, im2col.pixels]
