@@ -1,0 +1,100 @@
+"""Tracing a kernel's body into a Program."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from mgpu.ir import ptx, targets, types
+from mgpu.ir.bindings import func, ir, make_context
+from mgpu.ir.program import Program
+from mgpu.lang import threads
+from mgpu.lang.context import LaunchContext
+from mgpu.lang.scratch import Arena
+from mgpu.lang.spec import KernelSpec, LoweringSemantics
+from mgpu.lang.trace import KernelTrace, launch_shape, tracing
+
+__all__ = ["KernelSpec", "LoweringSemantics", "trace_kernel"]
+
+_per_thread = threading.local()
+
+
+@contextlib.contextmanager
+def _mlir_context() -> Iterator[None]:
+    """Enters the caller's MLIR context, whose types the body may have captured, or else this thread's own."""
+    context = ir.Context.current
+    if context is None:
+        if not hasattr(_per_thread, "context"):
+            _per_thread.context = make_context()
+        context = _per_thread.context
+    with context, ir.Location.unknown():
+        yield
+
+
+def trace_kernel(
+    spec: KernelSpec, target: targets.Target, lower: Callable[[Any, LaunchContext], None] | None = None
+) -> Program:
+    """Runs the body once, and returns the kernel that it built.
+
+    `lower(module, ctx)` turns tile-level operations into lane-level ones. It runs after the body, while the kernel
+    can still gain tensor maps.
+    """
+    if spec.thread_semantics is LoweringSemantics.Warpgroup and lower is None:
+        raise NotImplementedError("Warpgroup semantics are not available yet. Use LoweringSemantics.Lane.")
+    groups = (spec.inputs, spec.inouts, spec.outputs)
+    with _mlir_context(), targets.tracing_for(target):
+        if spec.shape.cluster_size > 1:
+            targets.require("clusters", "A cluster of several blocks")
+        module = ir.Module.create()
+        parameters = [
+            ir.MemRefType.get(list(array.shape), types.dtype_to_ir_type(array.dtype))
+            for group in groups
+            for array in group.shapes
+        ]
+        function = func.FuncOp(spec.entry, (parameters, []), ip=ir.InsertionPoint(module.body))
+        block = function.add_entry_block()
+        unclaimed = iter(list(block.arguments))
+        refs = [jax.tree.unflatten(group.tree, [next(unclaimed) for _ in group.shapes]) for group in groups]
+        trace = KernelTrace(spec.shape, block)
+        with tracing(trace), ir.InsertionPoint(block):
+            arena = Arena()
+            scratch = arena.allocate(spec.scratch)
+            ctx = LaunchContext(module, spec.prof_spec and spec.prof_spec.allocate(arena))
+            arena.check_size()
+            _start_together(arena, trace)
+            _run_body(functools.partial(spec.body, ctx, *refs[0], *refs[1], *refs[2], scratch))
+            if lower is not None:
+                lower(module, ctx)
+            trace.emit_exit()
+            func.ReturnOp([])
+        function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(block.arguments.types, []))
+        return Program(
+            module,
+            spec.entry,
+            target,
+            spec.shape.grid,
+            spec.shape.block,
+            spec.shape.cluster,
+            arena.smem_bytes,
+            tuple(trace.workspaces),
+            tuple(trace.tensor_maps),
+        )
+
+
+def _start_together(arena: Arena, trace: KernelTrace) -> None:
+    """Publishes the scratch's initialisation, and keeps a cluster's shared memory alive for all of its blocks."""
+    if launch_shape().cluster_size > 1:
+        ptx.emit("fence.mbarrier_init.release.cluster;")
+        ptx.emit("barrier.cluster.arrive.relaxed.aligned;")
+        ptx.emit("barrier.cluster.wait.aligned;")
+        trace.at_exit("cluster", threads.cluster_barrier)
+    elif arena.needs_sync:
+        threads.commit_shared(threads.ThreadSubset.BLOCK)
+
+
+def _run_body(body: Callable[[], Any]) -> None:
+    if body() is not None:
+        raise TypeError("A kernel's body returns nothing: store results into its output references.")

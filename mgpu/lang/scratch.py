@@ -1,0 +1,155 @@
+"""Scratch: the shared memory and other resources that a kernel lists, and where each is placed."""
+
+import abc
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mgpu.ir import types
+from mgpu.ir.bindings import Type, Value, gpu, ir, memref
+from mgpu.ir.targets import traced_target
+from mgpu.lang.addresses import SHARED_ALIGNMENT_BYTES
+from mgpu.lang.scalars import index
+from mgpu.lang.trace import launch_shape
+
+_HARDWARE_BARRIERS = 16
+_BUFFERS_LISTED = 24
+
+_artificial_limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("shared_memory_limit", default=None)
+
+
+@contextlib.contextmanager
+def artificial_shared_memory_limit(limit: int | None) -> Iterator[None]:
+    """Refuses kernels that need more than `limit` bytes of shared memory, as a smaller GPU would."""
+    token = _artificial_limit.set(limit)
+    try:
+        yield
+    finally:
+        _artificial_limit.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class Union:
+    """Scratch pytrees whose arrays share the same shared memory. The body gets a list of them."""
+
+    members: Sequence[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.members)
+
+
+class ScratchKind(abc.ABC):
+    """A leaf of a scratch pytree other than a plain array, such as a barrier."""
+
+    @abc.abstractmethod
+    def allocate(self, arena: "Arena") -> Any:
+        """Takes what it needs from the arena, emits its initialisation, and returns what the body gets."""
+
+
+def array_shape(leaf: Any, role: str) -> jax.ShapeDtypeStruct:
+    """Returns the shape and dtype of an array or a ShapeDtypeStruct, checked for use in a kernel."""
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        raise TypeError(f"{role} must be an array or a jax.ShapeDtypeStruct, not {leaf!r}.")
+    if not all(isinstance(size, (int, np.integer)) and size >= 0 for size in leaf.shape):
+        raise ValueError(f"{role} has shape {leaf.shape}, but sizes must be static and not negative.")
+    types.dtype_bitwidth(leaf.dtype)
+    return jax.ShapeDtypeStruct(tuple(map(int, leaf.shape)), leaf.dtype)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Arena:
+    """Hands out a block's resources. Arrays come first in shared memory, and small control words after them."""
+
+    def __init__(self) -> None:
+        self.smem_bytes = 0
+        # Set by a kind whose initialisation the whole cluster must see before the body starts.
+        self.needs_sync = False
+        self._buffers: list[tuple[str, int]] = []
+        self._path = ""
+        self._next_barrier = 1 + launch_shape().warpgroups
+        self._memory = gpu.dynamic_shared_memory(
+            self._shared_type([ir.ShapedType.get_dynamic_size()], types.integer(8))
+        )
+
+    def allocate(self, tree: Any) -> Any:
+        """Returns the pytree with a reference in place of each array, and each other kind allocated."""
+        placed, self.smem_bytes = self._place_arrays(tree, "scratch", 0)
+        return jax.tree.map_with_path(self._allocate_kind, placed)
+
+    def control_words(self, count: int, element_type: Type, label: str | None = None) -> Value:
+        """Returns `count` elements of shared memory that no union overlaps, aligned to 16 bytes."""
+        offset, size = _round_up(self.smem_bytes, 16), count * types.bytewidth(element_type)
+        self.smem_bytes = offset + size
+        self._buffers.append((label or self._path, size))
+        return self._view(offset, [count], element_type)
+
+    def hardware_barriers(self, count: int) -> int:
+        """Reserves named barriers, and returns the number of the first."""
+        first, available = self._next_barrier, _HARDWARE_BARRIERS - self._next_barrier
+        if count > available:
+            raise ValueError(
+                f"Too many CTA barriers requested: {count} requested, but only {available} available. A block has "
+                f"{_HARDWARE_BARRIERS}, of which it and each of its warpgroups keep one. Use mgpu.Barrier for more."
+            )
+        self._next_barrier += count
+        return first
+
+    def check_size(self) -> None:
+        """Refuses more shared memory than the target has, listing what takes it."""
+        target = traced_target()
+        limit = min(target.shared_memory_bytes, _artificial_limit.get() or math.inf)
+        if self.smem_bytes <= limit:
+            return
+        largest = sorted(self._buffers, key=lambda buffer: -buffer[1])
+        lines = [f"  {size:>9,} bytes  {label}" for label, size in largest[:_BUFFERS_LISTED]]
+        if len(largest) > _BUFFERS_LISTED:
+            lines.append(f"  and {len(largest) - _BUFFERS_LISTED} smaller buffers")
+        raise ValueError(
+            f"The kernel exceeds available shared memory: it needs {self.smem_bytes:,} bytes, and the limit on "
+            f"{target.name} is {limit:,}. Each array starts on a multiple of {SHARED_ALIGNMENT_BYTES} bytes.\n"
+            + "\n".join(lines)
+            + "\nUse smaller tiles or fewer stages, or put buffers that are not live together in an mgpu.Union."
+        )
+
+    def _place_arrays(self, tree: Any, path: str, start: int) -> tuple[Any, int]:
+        leaves, structure = jax.tree.flatten_with_path(tree)
+        placed: list[Any] = []
+        end = start
+        for keys, leaf in leaves:
+            label = path + jax.tree_util.keystr(keys)
+            if isinstance(leaf, Union):
+                members = [self._place_arrays(member, f"{label}[{i}]", end) for i, member in enumerate(leaf)]
+                placed.append([member for member, _ in members])
+                end = max((member_end for _, member_end in members), default=end)
+            elif isinstance(leaf, ScratchKind):
+                placed.append(leaf)
+            else:
+                array = array_shape(leaf, label)
+                size = -(-math.prod(array.shape) * types.dtype_bitwidth(array.dtype) // 8)
+                offset = _round_up(end, SHARED_ALIGNMENT_BYTES)
+                self._buffers.append((f"{label}: {array.dtype}{list(array.shape)}", size))
+                placed.append(self._view(offset, array.shape, types.dtype_to_ir_type(array.dtype)))
+                end = offset + size
+        return jax.tree.unflatten(structure, placed), end
+
+    def _allocate_kind(self, keys: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, ScratchKind):
+            return leaf
+        self._path = f"scratch{jax.tree_util.keystr(keys)}: {type(leaf).__name__}"
+        return leaf.allocate(self)
+
+    def _view(self, offset: int, shape: Sequence[int], element_type: Type) -> Value:
+        return memref.ViewOp(self._shared_type(shape, element_type), self._memory, index(offset), []).result
+
+    @staticmethod
+    def _shared_type(shape: Sequence[int], element_type: Type) -> Type:
+        return ir.MemRefType.get(list(shape), element_type, memory_space=types.smem())

@@ -1,0 +1,173 @@
+"""Who a thread is, and how the threads of a block meet."""
+
+import contextlib
+import enum
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from mgpu.ir import ptx, targets, types
+from mgpu.ir.bindings import Value, gpu
+from mgpu.lang.control import when
+from mgpu.lang.scalars import Scalar, i32, index, minimum
+from mgpu.lang.trace import current_trace, launch_shape
+
+WARP_SIZE = 32
+WARPS_IN_WARPGROUP = 4
+WARPGROUP_SIZE = WARP_SIZE * WARPS_IN_WARPGROUP
+
+# On a shuffle that only tells ptxas that its operand is the same throughout a warp.
+UNIFORM_COPY = "mgpu.uniform_copy"
+
+
+class ThreadSubset(enum.IntEnum):
+    """A group of threads that act as one."""
+
+    WARP = 1
+    WARPGROUP = 2
+    BLOCK = 3
+
+
+def dimensions(dims: Any) -> tuple[int, ...]:
+    """Returns one grid dimension or several, given as `gpu.Dimension`, 0 to 2, or "x" to "z", as integers."""
+    listed = [dims] if isinstance(dims, (int, str, gpu.Dimension)) else list(dims)
+    numbers = tuple("xyz".find(dim) if isinstance(dim, str) and len(dim) == 1 else int(dim) for dim in listed)
+    if not set(numbers) <= {0, 1, 2} or len(set(numbers)) != len(numbers):
+        raise ValueError(f"Expected distinct dimensions among x, y and z, and got {dims}.")
+    return numbers
+
+
+def _linear_index(coordinate: Callable[[Any], Value], sizes: Sequence[int], dims: Sequence[int] = (0, 1, 2)) -> Any:
+    result, stride = None, 1
+    for dim in sorted(dims):
+        if sizes[dim] > 1:
+            position = i32(coordinate(gpu.Dimension(dim)))
+            result = position if result is None else result + position * stride
+            stride *= sizes[dim]
+    return i32(0) if result is None else result
+
+
+def thread_idx() -> Scalar:
+    """Returns the thread's position in its block, as i32."""
+    return current_trace().at_entry("thread", lambda: _linear_index(gpu.thread_id, launch_shape().block))
+
+
+def lane_idx() -> Scalar:
+    """Returns the thread's position in its warp, as i32."""
+    return current_trace().at_entry("lane", lambda: thread_idx() & (WARP_SIZE - 1))
+
+
+def _uniform_warp_idx() -> Scalar:
+    (copy,) = ptx.emit("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", warp_idx(sync=False), results=[types.integer(32)])
+    copy.owner.attributes[UNIFORM_COPY] = copy.owner.attributes[ptx.CONVERGENT]
+    # The mask tells LLVM the range, which the shuffle hides.
+    return i32(i32(copy) & (1 << ((launch_shape().threads - 1) // WARP_SIZE).bit_length()) - 1)
+
+
+def warp_idx(sync: bool = True) -> Scalar:
+    """Returns the warp's position in its block, as i32. With `sync`, ptxas can keep it in a uniform register."""
+    return current_trace().at_entry(("warp", sync), _uniform_warp_idx if sync else lambda: thread_idx() >> 5)
+
+
+def warpgroup_idx(sync: bool = True) -> Scalar:
+    """Returns the warpgroup's position in its block, as i32."""
+    if launch_shape().warpgroups == 1:
+        return i32(0)
+    return current_trace().at_entry(("warpgroup", sync), lambda: warp_idx(sync) >> 2)
+
+
+def block_idx(dim: Any = None) -> Scalar:
+    """Returns the block's position along `dim` of the grid, or in the whole grid with x fastest, as i32."""
+    grid = launch_shape().grid
+    dims = dimensions(gpu.Dimension if dim is None else dim)
+    if math.prod(grid[d] for d in dims) >= 1 << 31:
+        raise ValueError(f"Positions in a grid of {grid} do not fit 32 bits. Ask for one dimension at a time.")
+    return i32(_linear_index(gpu.block_id, grid, dims))
+
+
+def cluster_idx(dim: Any = None, dim_idx: Any = None) -> Scalar:
+    """Returns the block's position among those of its cluster that differ only along `dim`, as an index.
+
+    Given `dim_idx`, returns the rank in the whole cluster of the peer that has those coordinates along `dim`.
+    """
+    cluster = launch_shape().cluster
+    dims = dimensions(gpu.Dimension if dim is None else dim)
+    if dim_idx is None:
+        return index(_linear_index(gpu.cluster_block_id, cluster, dims))
+    peer = dict(zip(dims, dim_idx if isinstance(dim_idx, Sequence) else [dim_idx], strict=True))
+    for d, position in peer.items():
+        if isinstance(position, int) and not 0 <= position < cluster[d]:
+            raise IndexError(f"Block {position} along {'xyz'[d]} is out of bounds for a cluster of {cluster}.")
+    return index(_linear_index(lambda d: peer[int(d)] if int(d) in peer else gpu.cluster_block_id(d), cluster))
+
+
+def _elected_lane() -> Any:
+    if not targets.has("elect"):
+        return lane_idx() == 0
+    return Scalar(ptx.emit("elect.sync _|$0, -1;", results=[types.integer(1)])[0])
+
+
+def single_thread_predicate(scope: ThreadSubset = ThreadSubset.BLOCK) -> Scalar:
+    """Returns a condition that holds in one thread of each warp, warpgroup or block: always the same one."""
+
+    def build() -> Any:
+        if scope == ThreadSubset.WARP:
+            return _elected_lane()
+        warp = warp_idx() if scope == ThreadSubset.BLOCK else warp_idx() % WARPS_IN_WARPGROUP
+        return (warp == 0) & single_thread_predicate(ThreadSubset.WARP)
+
+    return current_trace().at_entry(("single thread", ThreadSubset(scope)), build)
+
+
+@contextlib.contextmanager
+def single_thread(scope: ThreadSubset = ThreadSubset.BLOCK) -> Iterator[None]:
+    """Runs the enclosed code in one thread of each warp, warpgroup or block."""
+    with when(single_thread_predicate(scope)):
+        yield
+
+
+def warp_barrier() -> None:
+    """Waits for the warp's threads, and orders their memory accesses."""
+    ptx.emit("bar.warp.sync -1;")
+
+
+def warpgroup_barrier_idx(sync: bool = True) -> Scalar:
+    """Returns the hardware barrier that belongs to this warpgroup. Barrier 0 is the whole block's."""
+    return i32(warpgroup_idx(sync) + 1)
+
+
+def warpgroup_barrier() -> None:
+    """Waits for the warpgroup's threads, and orders their memory accesses."""
+    threads = -(-launch_shape().threads // WARP_SIZE) * WARP_SIZE
+    if threads % WARPGROUP_SIZE:
+        members = minimum(threads - warpgroup_idx() * WARPGROUP_SIZE, WARPGROUP_SIZE)
+    else:
+        members = i32(WARPGROUP_SIZE)
+    ptx.emit("bar.sync $0, $1;", warpgroup_barrier_idx(), members)
+
+
+def block_barrier() -> None:
+    """Waits for the block's threads, and orders their memory accesses."""
+    ptx.emit("bar.sync 0;")
+
+
+def cluster_barrier() -> None:
+    """Waits for every thread of the cluster, and orders their memory accesses."""
+    if launch_shape().cluster_size == 1:
+        block_barrier()
+        return
+    ptx.emit("barrier.cluster.arrive;")
+    ptx.emit("barrier.cluster.wait;")
+
+
+def synchronize(scope: ThreadSubset) -> None:
+    """Waits for the threads of the warp, warpgroup or block."""
+    barriers = {ThreadSubset.WARP: warp_barrier, ThreadSubset.WARPGROUP: warpgroup_barrier}
+    barriers.get(scope, block_barrier)()
+
+
+def commit_shared(scope: ThreadSubset = ThreadSubset.WARPGROUP) -> None:
+    """Makes the warpgroup's writes to shared memory visible to itself, to TMA and to the tensor cores."""
+    if targets.has("tma"):
+        ptx.emit("fence.proxy.async.shared::cta;")
+    synchronize(scope)

@@ -1,0 +1,114 @@
+"""The state of the kernel being traced: its launch shape, its parameters, and its first and last instructions."""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from mgpu.ir import types
+from mgpu.ir.bindings import Type, Value, ir
+from mgpu.ir.program import Dim3, TensorMapSpec, Workspace
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class LaunchShape:
+    """The grid in blocks, the block in threads, and the cluster in blocks."""
+
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+
+    @property
+    def threads(self) -> int:
+        """The number of threads in a block."""
+        return math.prod(self.block)
+
+    @property
+    def warpgroups(self) -> int:
+        """The number of warpgroups in a block, the last of which may be partial."""
+        return -(-self.threads // 128)
+
+    @property
+    def cluster_size(self) -> int:
+        """The number of blocks in a cluster."""
+        return math.prod(self.cluster)
+
+
+class KernelTrace:
+    """Collects what a body asks of its kernel as a whole."""
+
+    def __init__(self, shape: LaunchShape, entry_block: Any) -> None:
+        self.shape = shape
+        self.entry_block = entry_block
+        self.workspaces: list[Workspace] = []
+        self.tensor_maps: list[TensorMapSpec] = []
+        self._entry_values: dict[Hashable, Any] = {}
+        self._exit_steps: dict[Hashable, Callable[[], None]] = {}
+        with ir.InsertionPoint(entry_block):
+            self._end_of_entry = types.c(0, types.integer(1)).owner
+
+    def entry_insertion_point(self) -> Any:
+        """Returns the place, ahead of all the body's code, that every thread passes once."""
+        return ir.InsertionPoint(self._end_of_entry)
+
+    def at_entry(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Builds a value once, where every thread passes, so that divergent code can use it too."""
+        if key not in self._entry_values:
+            with self.entry_insertion_point():
+                self._entry_values[key] = build()
+        value: T = self._entry_values[key]
+        return value
+
+    def at_exit(self, key: Hashable, step: Callable[[], None]) -> None:
+        """Has every thread run `step` after the body, once for each key. The latest request runs first."""
+        self._exit_steps.setdefault(key, step)
+
+    def emit_exit(self) -> None:
+        """Emits the steps that `at_exit` collected."""
+        for step in reversed(self._exit_steps.values()):
+            step()
+
+    def add_workspace(self, workspace: Workspace) -> Value:
+        """Adds global memory that lives for one launch, and returns a reference to it."""
+        if self.tensor_maps:
+            raise RuntimeError("Workspaces come before tensor maps among the parameters: list them as scratch.")
+        self.workspaces.append(workspace)
+        return self._add_parameter(ir.MemRefType.get(workspace.shape, types.dtype_to_ir_type(workspace.dtype)))
+
+    def add_tensor_map(self, spec: TensorMapSpec) -> Value:
+        """Adds a TMA descriptor to the parameters, and returns its address."""
+        self.tensor_maps.append(spec)
+        return self._add_parameter(types.pointer_type())
+
+    def _add_parameter(self, ty: Type) -> Value:
+        return self.entry_block.add_argument(ty, ir.Location.unknown())
+
+
+_current: contextvars.ContextVar[KernelTrace] = contextvars.ContextVar("kernel_trace")
+
+
+@contextlib.contextmanager
+def tracing(trace: KernelTrace) -> Iterator[None]:
+    """Makes `trace` the kernel that the language's operations add to."""
+    token = _current.set(trace)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current_trace() -> KernelTrace:
+    """Returns the kernel being traced."""
+    try:
+        return _current.get()
+    except LookupError:
+        raise RuntimeError("This builds kernel code, so call it in a body given to mgpu.as_gpu_kernel.") from None
+
+
+def launch_shape() -> LaunchShape:
+    """Returns the grid, block and cluster of the kernel being traced."""
+    return current_trace().shape
