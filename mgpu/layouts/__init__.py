@@ -1,0 +1,72 @@
+"""The layout algebra: layouts, and plans to convert, reduce, broadcast and transfer them. NumPy only."""
+
+from mgpu.layouts.convert import plan_broadcast, plan_convert
+from mgpu.layouts.digits import WARP_SIZE, WARPGROUP_SIZE, Axis, Digit, FragmentedLayout, Layout, owners
+from mgpu.layouts.flat import WGSplatFragLayout, WGStridedFragLayout, coalesced_layout
+from mgpu.layouts.memory import Memory
+from mgpu.layouts.named import (
+    TCGEN05_COL_LAYOUT,
+    TCGEN05_LAYOUT,
+    TCGEN05_ROW_LAYOUT,
+    TCGEN05_TRANSPOSED_LAYOUT,
+    TMA_INDICES_4_LAYOUT,
+    TMA_INDICES_LAYOUT,
+    TMEM_NATIVE_LAYOUT,
+    WGMMA_COL_LAYOUT,
+    WGMMA_LAYOUT,
+    WGMMA_LAYOUT_8BIT,
+    WGMMA_LAYOUT_ACC_32BIT,
+    WGMMA_LAYOUT_UPCAST_2X,
+    WGMMA_LAYOUT_UPCAST_4X,
+    WGMMA_ROW_LAYOUT,
+    WGMMA_TRANSPOSED_LAYOUT,
+    tiled_copy_smem_gmem_layout,
+    tmem_native_layout,
+)
+from mgpu.layouts.reduce import plan_reduce
+from mgpu.layouts.staging import Scratch, ScratchTooSmall
+from mgpu.layouts.tiled import Replicated, TiledLayout, Unreduced
+from mgpu.layouts.tiling import Tiling
+from mgpu.layouts.transfer import TransferPlanDerivationError, plan_transfer
+
+__all__ = [
+    "Axis",
+    "Digit",
+    "FragmentedLayout",
+    "Layout",
+    "Memory",
+    "Replicated",
+    "Scratch",
+    "ScratchTooSmall",
+    "TCGEN05_COL_LAYOUT",
+    "TCGEN05_LAYOUT",
+    "TCGEN05_ROW_LAYOUT",
+    "TCGEN05_TRANSPOSED_LAYOUT",
+    "TMA_INDICES_4_LAYOUT",
+    "TMA_INDICES_LAYOUT",
+    "TMEM_NATIVE_LAYOUT",
+    "TiledLayout",
+    "Tiling",
+    "TransferPlanDerivationError",
+    "Unreduced",
+    "WARPGROUP_SIZE",
+    "WARP_SIZE",
+    "WGMMA_COL_LAYOUT",
+    "WGMMA_LAYOUT",
+    "WGMMA_LAYOUT_8BIT",
+    "WGMMA_LAYOUT_ACC_32BIT",
+    "WGMMA_LAYOUT_UPCAST_2X",
+    "WGMMA_LAYOUT_UPCAST_4X",
+    "WGMMA_ROW_LAYOUT",
+    "WGMMA_TRANSPOSED_LAYOUT",
+    "WGSplatFragLayout",
+    "WGStridedFragLayout",
+    "coalesced_layout",
+    "owners",
+    "plan_broadcast",
+    "plan_convert",
+    "plan_reduce",
+    "plan_transfer",
+    "tiled_copy_smem_gmem_layout",
+    "tmem_native_layout",
+]

@@ -1,0 +1,287 @@
+"""The one representation of register layouts.
+
+Number an array's elements in row-major order. A layout writes that flat index in a mixed radix, and gives each
+digit to a hardware axis: the element of a vector register, the register, or the thread. For example, 512
+elements in pairs, dealt out to 128 threads and then around again:
+
+    index = 1 * element + 2 * thread + 256 * register
+    digits: Digit(2, ELEMENT, stride=1), Digit(128, THREAD, stride=2), Digit(2, REGISTER, stride=256)
+
+Digits of one axis are listed fastest first. A thread digit of stride 0 is a replica: the threads that differ only
+in it hold the same elements, or, if it is `partial`, unfinished parts of one reduction. A thread's registers and
+their elements are numbered together as *slots*.
+
+The *ownership table*, `table[thread, slot]`, holds the flat index of each slot's element, and is what a layout
+means. Structure (which layout a reduction leaves, which digits two layouts share) is read from the digits, and
+plans are made from tables, so a plan exists even where two layouts' radices have no common refinement.
+"""
+
+import abc
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Table = np.ndarray[Any, np.dtype[np.int64]]
+
+WARP_SIZE = 32
+WARPGROUP_SIZE = 128
+MAX_SLOTS = 1 << 15
+
+
+class Axis(enum.Enum):
+    """Where a digit lives. A UNIFORM digit lives nowhere: the elements along it are equal and stored once."""
+
+    ELEMENT = "element"
+    REGISTER = "register"
+    THREAD = "thread"
+    UNIFORM = "uniform"
+
+
+@dataclasses.dataclass(frozen=True)
+class Digit:
+    """`size` positions of a hardware axis, each `stride` further along the flat index."""
+
+    size: int
+    axis: Axis
+    stride: int
+    partial: bool = False
+
+    @property
+    def end(self) -> int:
+        """The stride of the next more significant digit of the flat index."""
+        return self.size * self.stride
+
+
+class FragmentedLayout(abc.ABC):
+    """A way to spell a layout. Algorithms see only the `Layout` that `bind` returns."""
+
+    @abc.abstractmethod
+    def bind(self, shape: Sequence[int]) -> "Layout":
+        """Returns the digits that this layout gives an array of `shape`."""
+
+    @abc.abstractmethod
+    def resized(self, shape: Shape) -> Self:
+        """Returns the same spelling for another shape, or raises ValueError."""
+
+    @abc.abstractmethod
+    def registers_shape(self, shape: Sequence[int]) -> Shape:
+        """Returns the shape of one thread's array of registers."""
+
+    @abc.abstractmethod
+    def shape_from_registers_shape(self, shape: Shape) -> Shape:
+        """Inverts `registers_shape`."""
+
+    @property
+    @abc.abstractmethod
+    def rank(self) -> int:
+        """How many trailing dimensions of an array this layout speaks of."""
+
+    @abc.abstractmethod
+    def reduce(self, axes: Sequence[int], *, local_only: bool = False, op: str | None = None) -> "FragmentedLayout":
+        """Returns the layout left by reducing `axes`, counted among the `rank` dimensions.
+
+        With `local_only`, threads keep their parts of the reduction `op` instead of combining them.
+        """
+
+
+class Straddle(ValueError):
+    """A digit lies across a boundary, such as the end of a row, and cannot be split there."""
+
+
+def offsets(digits: Iterable[Digit]) -> Table:
+    """Returns the flat offset of every position that `digits` count, the first digit fastest."""
+    result = np.zeros(1, np.int64)
+    for digit in digits:
+        result = (np.arange(digit.size)[:, None] * digit.stride + result).ravel()
+    return result
+
+
+def row_major_strides(shape: Sequence[int]) -> Shape:
+    """Returns the step that each dimension makes in the flat index."""
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def split_digits(digits: Iterable[Digit], boundaries: Iterable[int]) -> tuple[Digit, ...]:
+    """Splits digits so that none lies across any of these strides."""
+    result = list(digits)
+    for boundary in boundaries:
+        for position, digit in enumerate(result):
+            if digit.stride < boundary < digit.end:
+                if boundary % digit.stride or digit.end % boundary:
+                    raise Straddle(f"{digit} cannot be split at stride {boundary}.")
+                low = Digit(boundary // digit.stride, digit.axis, digit.stride)
+                result[position : position + 1] = [low, Digit(digit.end // boundary, digit.axis, boundary)]
+                break
+    return tuple(result)
+
+
+def _merged(digits: Sequence[Digit]) -> tuple[Digit, ...]:
+    result: list[Digit] = []
+    for digit in (d for axis in Axis for d in digits if d.axis is axis and d.size != 1):
+        if result and (result[-1].axis, result[-1].end, result[-1].partial) == (
+            digit.axis,
+            digit.stride,
+            digit.partial,
+        ):
+            result[-1] = dataclasses.replace(result[-1], size=result[-1].size * digit.size)
+        else:
+            result.append(digit)
+    return tuple(result)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout(FragmentedLayout):
+    """The digits of one shape, in a normal form: two layouts are equal exactly when they place elements alike."""
+
+    shape: Shape
+    digits: tuple[Digit, ...]
+    unreduced_operation: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "digits", _merged(self.digits))
+        if not any(digit.partial for digit in self.digits):
+            object.__setattr__(self, "unreduced_operation", None)
+        self._check_coverage()
+
+    def _check_coverage(self) -> None:
+        covered = 1
+        for digit in sorted((d for d in self.digits if d.stride or d.axis is not Axis.THREAD), key=lambda d: d.stride):
+            covered = digit.end if digit.stride == covered else -1
+        if covered != self.size or not self.size:
+            raise ValueError(f"The digits {self.digits} do not count each element of shape {self.shape} once.")
+        if (threads := self.count(Axis.THREAD)) != WARPGROUP_SIZE:
+            raise ValueError(f"A layout spans a warpgroup of {WARPGROUP_SIZE} threads, but this one has {threads}.")
+        if self.slots > MAX_SLOTS:
+            raise ValueError(
+                f"An array of shape {self.shape} would put {self.slots} elements in each thread; the limit is "
+                f"{MAX_SLOTS}, and about 200 words fit in registers. Loop over smaller slices."
+            )
+
+    def along(self, *axes: Axis) -> tuple[Digit, ...]:
+        """Returns the digits of these axes, fastest first."""
+        return tuple(digit for digit in self.digits if digit.axis in axes)
+
+    def count(self, axis: Axis) -> int:
+        """Returns how many positions an axis has."""
+        return math.prod(digit.size for digit in self.along(axis))
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the array."""
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def vector_length(self) -> int:
+        """The number of elements in a register."""
+        return self.count(Axis.ELEMENT)
+
+    @functools.cached_property
+    def slots(self) -> int:
+        """The number of elements that one thread stores."""
+        return self.vector_length * self.count(Axis.REGISTER)
+
+    @functools.cached_property
+    def is_uniform(self) -> bool:
+        """Whether one value stands for the whole array in every thread."""
+        return not self.unreduced_operation and self.count(Axis.UNIFORM) == self.size
+
+    @functools.cached_property
+    def thread_offsets(self) -> Table:
+        """The flat index of each thread's first element."""
+        return offsets(self.along(Axis.THREAD))
+
+    @functools.cached_property
+    def slot_offsets(self) -> Table:
+        """How far each slot's element lies from the thread's first."""
+        return offsets(self.along(Axis.ELEMENT, Axis.REGISTER, Axis.UNIFORM))
+
+    @property
+    def table(self) -> Table:
+        """The ownership table."""
+        return self.thread_offsets[:, None] + self.slot_offsets
+
+    def slots_at(self, wanted: Table) -> Table:
+        """Inverts `slot_offsets`."""
+        order = np.argsort(self.slot_offsets)
+        return order[np.searchsorted(self.slot_offsets, wanted, sorter=order)]
+
+    def thread_bits(self) -> tuple[Digit, ...]:
+        """Returns one digit for each bit of the thread index, lowest first."""
+        return tuple(
+            Digit(2, Axis.THREAD, digit.stride << bit, digit.partial)
+            for digit in self.along(Axis.THREAD)
+            for bit in range(digit.size.bit_length() - 1)
+        )
+
+    @property
+    def replica_mask(self) -> int:
+        """The bits of the thread index that do not change what a thread holds."""
+        return sum(1 << bit for bit, digit in enumerate(self.thread_bits()) if not digit.stride)
+
+    @property
+    def partial_mask(self) -> int:
+        """The bits of the thread index across which a reduction is unfinished."""
+        return sum(1 << bit for bit, digit in enumerate(self.thread_bits()) if digit.partial)
+
+    def bind(self, shape: Sequence[int]) -> "Layout":
+        return self.resized(tuple(shape))
+
+    def resized(self, shape: Shape) -> Self:
+        if shape != self.shape:
+            raise ValueError(f"This layout is for shape {self.shape}, not {shape}.")
+        return self
+
+    def registers_shape(self, shape: Sequence[int]) -> Shape:
+        return (self.bind(shape).count(Axis.REGISTER),)
+
+    def shape_from_registers_shape(self, shape: Shape) -> Shape:
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def drop(self, axes: Sequence[int]) -> list[tuple[Digit, int]]:
+        """Returns the digits, split at the edges of `axes`, each with its stride once `axes` are gone (0 if it is)."""
+        strides = row_major_strides(self.shape)
+        dims = [dim for dim in range(self.rank) if self.shape[dim] > 1]
+        edges = [strides[dim] for dim, inner in zip(dims, dims[1:], strict=False) if (dim in axes) != (inner in axes)]
+        result = []
+        for digit in split_digits(self.digits, edges):
+            dim = next((dim for dim in dims if strides[dim] <= digit.stride), None)
+            gone = math.prod(self.shape[axis] for axis in axes if dim is not None and axis > dim)
+            result.append((digit, 0 if dim in axes else digit.stride // gone))
+        return result
+
+    def reduce(self, axes: Sequence[int], *, local_only: bool = False, op: str | None = None) -> "Layout":
+        digits = [
+            Digit(digit.size, digit.axis, stride, local_only and (digit.partial or bool(digit.stride and not stride)))
+            for digit, stride in self.drop(axes)
+            if stride or digit.axis is Axis.THREAD
+        ]
+        shape = tuple(size for dim, size in enumerate(self.shape) if dim not in axes)
+        return Layout(shape, tuple(digits), pending_operation(self.unreduced_operation, op, local_only))
+
+
+def pending_operation(pending: str | None, op: str | None, local_only: bool) -> str | None:
+    """Returns the reduction that is unfinished after reducing a layout whose unfinished one was `pending`."""
+    if not local_only:
+        return None
+    if op is None or pending not in (None, op):
+        raise ValueError(f"A local_only reduction needs op={pending or 'add'!r} or another name it can finish with.")
+    return op
+
+
+def owners(layout: FragmentedLayout, shape: Sequence[int]) -> Table:
+    """Returns the ownership table: the flat index of the element in each [thread, register].
+
+    Each element of a vector register has a column of its own.
+    """
+    return layout.bind(tuple(shape)).table

@@ -1,0 +1,98 @@
+"""Reshaping, slicing, transposing and joining arrays without moving data between threads.
+
+Each operation renumbers the ownership table, then finds a layout that has the new table.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, Layout, Shape, Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Rearrangement:
+    """The new layout, and the old slot that each of its slots is. Joined arrays number their slots in turn."""
+
+    layout: FragmentedLayout
+    slots: Table
+
+
+def reshape(layout: FragmentedLayout, shape: Shape, new_shape: Shape) -> Rearrangement:
+    """Plans a row-major reshape, which every layout allows."""
+    return _spell(layout, layout.bind(shape), layout.bind(shape).table, new_shape, "reshape")
+
+
+def transpose(layout: FragmentedLayout, shape: Shape, permutation: Sequence[int]) -> Rearrangement:
+    """Plans a permutation of the dimensions."""
+    bound, new_shape = layout.bind(shape), tuple(shape[dim] for dim in permutation)
+    coordinates = np.unravel_index(bound.table, shape)
+    table = np.ravel_multi_index([coordinates[dim] for dim in permutation], new_shape)
+    return _spell(layout, bound, table, new_shape, "transposition")
+
+
+def take_slice(layout: FragmentedLayout, shape: Shape, index: Sequence[int | slice]) -> Rearrangement:
+    """Plans `array[index]`, for indices that every thread can apply to the same registers."""
+    bound = layout.bind(shape)
+    kept = np.arange(bound.size).reshape(shape)[tuple(index)]
+    renumbered = np.full(bound.size, -1)
+    renumbered[kept.ravel()] = np.arange(kept.size)
+    table = renumbered[bound.table]
+    slots = np.flatnonzero(table[0] >= 0)
+    if not kept.size or ((table >= 0) != (table[0] >= 0)).any():
+        raise _refusal("slice", layout, shape)
+    plan = _spell(layout, bound, table[:, slots], kept.shape, "slice")
+    return Rearrangement(plan.layout, slots[plan.slots])
+
+
+def concatenate(layouts: Sequence[FragmentedLayout], shapes: Sequence[Shape], axis: int) -> Rearrangement:
+    """Plans joining arrays along `axis`."""
+    new_shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+    tables, start = [], 0
+    for layout, shape in zip(layouts, shapes, strict=True):
+        coordinates = list(np.unravel_index(layout.bind(shape).table, shape))
+        coordinates[axis] = coordinates[axis] + start
+        tables.append(np.ravel_multi_index(coordinates, new_shape))
+        start += shape[axis]
+    return _spell(layouts[0], layouts[0].bind(shapes[0]), np.hstack(tables), new_shape, "concatenation")
+
+
+def _spell(like: FragmentedLayout, old: Layout, table: Table, shape: Shape, what: str) -> Rearrangement:
+    """Finds a layout with this table's columns, in the spelling of `like` if that can say it."""
+    for propose in (lambda: like.resized(shape), lambda: _fit(old, table, shape)):
+        with contextlib.suppress(ValueError):
+            layout = propose()
+            bound = layout.bind(shape)
+            if np.array_equal(np.sort(bound.slot_offsets), np.sort(table[0])):
+                slots = np.argsort(table[0])[np.argsort(np.argsort(bound.slot_offsets))]
+                if np.array_equal(table[:, slots], bound.table):
+                    return Rearrangement(layout, slots)
+    raise _refusal(what, like, old.shape)
+
+
+def _fit(old: Layout, table: Table, shape: Shape) -> Layout:
+    """Guesses the digits of a table. The caller checks the guess."""
+    digits = [dataclasses.replace(bit, stride=int(table[1 << i, 0])) for i, bit in enumerate(old.thread_bits())]
+    remaining, in_thread = np.sort(table[0]), []
+    while len(remaining) > 1:
+        stride = int(remaining[1])
+        in_step = remaining == stride * np.arange(len(remaining))
+        size = len(remaining) if in_step.all() else max(2, int(np.argmin(in_step)))
+        in_thread.append(Digit(size, Axis.REGISTER, stride))
+        remaining = remaining[::size]
+    vector_stride = int(table[0, 1]) if min(old.vector_length, table.shape[1]) > 1 else None
+    for digit in in_thread:
+        length = math.gcd(digit.size, old.vector_length) if digit.stride == vector_stride else 1
+        digits.append(Digit(length, Axis.ELEMENT, digit.stride))
+        digits.append(Digit(digit.size // length, Axis.REGISTER, digit.stride * length))
+    return Layout(shape, tuple(digits), old.unreduced_operation)
+
+
+def _refusal(what: str, layout: FragmentedLayout, shape: Shape) -> ValueError:
+    return ValueError(
+        f"This {what} of an array of shape {shape} would be empty or move elements between threads, in {layout}. "
+        "Keep to whole tiles of the layout, or first use to_layout to get one whose tiles it respects."
+    )
