@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxlib.mlir import ir as _ir
 from jaxlib.mlir import passmanager as _passmanager
-from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext, _mlir
 from jaxlib.mlir.dialects import arith as _arith
 from jaxlib.mlir.dialects import builtin as _builtin
 from jaxlib.mlir.dialects import cf as _cf
@@ -20,6 +20,7 @@ from jaxlib.mlir.dialects import vector as _vector
 # The stubs differ between the supported versions, so no one set of them can check these modules' users.
 ir: Any = _ir
 passmanager: Any = _passmanager
+mlir_globals: Any = _mlir.globals
 arith: Any = _arith
 builtin: Any = _builtin
 cf: Any = _cf

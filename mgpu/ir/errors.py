@@ -1,0 +1,43 @@
+"""Puts the user's `file:line: ` in front of errors, so that the rest of mgpu raises plain exceptions."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+from mgpu.ir import locations
+from mgpu.ir.bindings import Operation, ir
+
+USER_ERRORS = (ValueError, TypeError, IndexError, NotImplementedError)
+
+
+def locate(error: Exception, line: locations.SourceLine | None) -> None:
+    """Puts a line in front of an error's message, once. The error keeps its type and its traceback."""
+    if line is None or hasattr(error, "source_line"):
+        return
+    error.source_line = line  # type: ignore[attr-defined]
+    if len(error.args) == 1 and str(error) == error.args[0]:
+        error.args = (f"{line}: {error}",)
+    else:  # Its class builds the message from `args`, which must then stay as they are.
+        error.add_note(f"Raised at {line}.")
+
+
+@contextlib.contextmanager
+def user_errors() -> Iterator[None]:
+    """Locates an error that leaves the block at the last line of user code that it passed, or else the caller's."""
+    try:
+        yield
+    except USER_ERRORS as error:
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        locate(error, locations.innermost_user_line(frames) or locations.current_line())
+        raise
+
+
+def verify(operation: Operation) -> None:
+    """Runs MLIR's verifier, and raises what it finds as a ValueError at the user's line."""
+    try:
+        operation.verify()
+    except ir.MLIRError as failure:
+        first = failure.error_diagnostics[0]
+        error = ValueError(f"The kernel's IR is invalid: {first.message}")
+        locate(error, locations.source_line(first.location))
+        raise error from None

@@ -1,0 +1,78 @@
+"""The user's source line: on every op that a body builds, and behind every error."""
+
+import contextlib
+import functools
+import os
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jaxlib
+import numpy as np
+
+from mgpu.ir.bindings import ir, mlir_globals
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# The kernel library is written as a user would write it, so its lines are the ones to report.
+_LIBRARY = _PACKAGE + "ops" + os.sep
+_MACHINERY = (
+    _PACKAGE,
+    *(module.__path__[0] + os.sep for module in (jax, jaxlib, np)),
+    contextlib.__file__,
+    functools.__file__,
+)
+
+for _path in _MACHINERY:
+    mlir_globals.register_traceback_file_exclusion(_path)
+mlir_globals.register_traceback_file_inclusion(_LIBRARY)
+
+# MLIR's switch for recording lines is process-wide.
+_recording = threading.RLock()
+
+
+class SourceLine(NamedTuple):
+    """A line of a user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@contextlib.contextmanager
+def user_locations() -> Iterator[None]:
+    """Gives each op built inside the innermost line of user code on the stack. Needs an active MLIR context."""
+    with _recording, ir.Location.unknown(), ir.loc_tracebacks(max_depth=1):
+        yield
+
+
+def is_user_file(path: str) -> bool:
+    """Returns whether a frame in this file counts as user code."""
+    return path.startswith(_LIBRARY) or not path.startswith(_MACHINERY)
+
+
+def innermost_user_line(frames: Iterator[tuple[Any, int]]) -> SourceLine | None:
+    """Returns the first line of user code among (frame, line) pairs that are listed innermost first."""
+    lines = (SourceLine(frame.f_code.co_filename, line) for frame, line in frames)
+    return next((line for line in lines if is_user_file(line.file)), None)
+
+
+def current_line() -> SourceLine | None:
+    """Returns the line of user code that is running now."""
+    return innermost_user_line(traceback.walk_stack(None))
+
+
+def source_line(location: Any) -> SourceLine | None:
+    """Returns the line that an MLIR location points to, if it names one."""
+    if isinstance(location, ir.FileLineColLoc):
+        return SourceLine(location.filename, location.start_line)
+    if isinstance(location, ir.NameLoc):
+        return source_line(location.child_loc)
+    if isinstance(location, ir.CallSiteLoc):
+        return source_line(location.callee)
+    if isinstance(location, ir.FusedLoc):
+        return next(filter(None, map(source_line, location.locations)), None)
+    return None
