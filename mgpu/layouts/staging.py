@@ -115,7 +115,9 @@ def _storage_orders(
     for first, second in ((source, target), (target, source)):
         # Eight lanes of one side fill a line. Eight of the other take a line each, which the swizzle then spreads.
         lanes = [bit for layout in (first, second) for bit in layout.thread_bits()[:5] if bit.stride]
-        wanted = vector + [bit.stride for bit in first.thread_bits()[: max(3, 10 - bits.bit_length() + 1 - len(vector))]]
+        wanted = vector + [
+            bit.stride for bit in first.thread_bits()[: max(3, 10 - bits.bit_length() + 1 - len(vector))]
+        ]
         try:
             yield _leading(split(lanes), wanted + [bit.stride for bit in second.thread_bits()[:5]])
         except Straddle:

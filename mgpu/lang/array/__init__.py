@@ -1,0 +1,6 @@
+"""Arrays held in a warpgroup's registers."""
+
+from mgpu.lang.array.fragmented_array import FragmentedArray, concatenate, copy_tiled, optimization_barrier
+from mgpu.lang.array.narrow_floats import Rounding
+
+__all__ = ["FragmentedArray", "Rounding", "concatenate", "copy_tiled", "optimization_barrier"]

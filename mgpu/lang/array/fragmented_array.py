@@ -1,0 +1,178 @@
+"""The array type that kernels use, with its constructors and its element-by-element views."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from mgpu.ir import ptx, types
+from mgpu.ir.bindings import Type, Value, ir
+from mgpu.lang.addresses import element_bits, is_smem_ref, ref_type
+from mgpu.lang.array import unreduced
+from mgpu.lang.array.addressing import view_of
+from mgpu.lang.array.core import bind, register_array
+from mgpu.lang.array.shaping import checked_axes
+from mgpu.lang.array.slots import Slots, from_words, length_of, words_of
+from mgpu.lang.array.thread_values import has_bits, per_thread, split_index
+from mgpu.lang.array.transfers import Transfers, default_layout
+from mgpu.lang.control import when
+from mgpu.lang.printing import debug_print
+from mgpu.lang.scalars import unwrap, wrap
+from mgpu.layouts import rearrange
+from mgpu.layouts.digits import FragmentedLayout, Layout
+from mgpu.layouts.flat import coalesced_layout
+
+
+def element_indices(layout: Layout, ty: Type) -> Iterator[tuple[Any, ...]]:
+    """Yields the coordinates of the element in each of this thread's slots."""
+    if not layout.shape:
+        yield ()
+        return
+    starts = np.array(np.unravel_index(layout.thread_offsets, layout.shape))
+    steps = np.array(np.unravel_index(layout.slot_offsets, layout.shape))
+    if (starts.max(axis=1) + steps.max(axis=1) >= layout.shape).any():
+        # A thread's start plus a slot's step can carry into the next row.
+        first = per_thread(layout.thread_offsets, ty)
+        yield from (tuple(split_index(first + step, layout.shape)) for step in layout.slot_offsets.tolist())
+        return
+    bases = [per_thread(start, ty) for start in starts]
+    coordinate = functools.cache(lambda dim, step: bases[dim] + step)
+    yield from (tuple(coordinate(dim, step) for dim, step in enumerate(slot)) for slot in steps.T.tolist())
+
+
+@jax.tree_util.register_pytree_node_class
+class FragmentedArray(Transfers):
+    """An array spread over the registers of a warpgroup's 128 threads, all of which must run its operations."""
+
+    @classmethod
+    def build(
+        cls, shape: Sequence[int], layout: FragmentedLayout, fn: Callable[..., Value], *, is_signed: bool | None = None
+    ) -> Self:
+        """Returns the array whose element at each position is the scalar `fn(*position)`."""
+        digits = _of_distinct_elements(bind(layout, shape))
+        elements = [unwrap(fn(*position)) for position in element_indices(digits, ir.IndexType.get())]
+        return cls.from_slots(_scalar_slots(elements), shape, layout, is_signed)
+
+    @classmethod
+    def broadcasted_iota(
+        cls,
+        dtype: Any,
+        shape: Sequence[int],
+        dimension: int,
+        layout: FragmentedLayout | None = None,
+        *,
+        is_signed: bool | None = None,
+    ) -> Self:
+        """Returns the array whose elements are their own coordinate along `dimension`."""
+        (dim,) = checked_axes(dimension, len(shape))
+        layout = layout or default_layout(tuple(shape), types.as_ir_type(dtype))
+        digits = _of_distinct_elements(bind(layout, shape))
+        slots = Slots(unwrap(position[dim]) for position in element_indices(digits, types.integer(32)))
+        return cls.from_slots(slots, shape, layout, True).astype(dtype, is_signed=is_signed)
+
+    def foreach(
+        self,
+        fn: Callable[[Value, tuple[Value, ...]], Value | None],
+        *,
+        create_array: bool = False,
+        is_signed: bool | None = None,
+    ) -> Any:
+        """Calls `fn(element, position)` in each thread that holds it. With `create_array`, collects the results."""
+        unreduced.check_distributes("foreach", self.digits.unreduced_operation)
+        array = self._spelt_out()
+        slots, positions = array.slots(), element_indices(array.digits, ir.IndexType.get())
+        results = [unwrap(fn(wrap(slots.element(slot)), position)) for slot, position in enumerate(positions)]
+        if not create_array:
+            return None
+        made = _scalar_slots(results)
+        if is_signed is None and made.element_type == self.mlir_dtype:
+            is_signed = self.is_signed
+        return self.from_slots(made, self.shape, array.layout, is_signed)
+
+    def _spelt_out(self) -> Self:
+        return self.to_layout(default_layout(self.shape, self.mlir_dtype)) if self.digits.is_uniform else self
+
+    def debug_print(self, fmt: str) -> None:
+        """Prints each element once, as `[position]: ` and then `fmt` with the element in place of its `{}`."""
+        wide = ir.F64Type.get() if types.is_float(self.mlir_dtype) else types.integer(64)
+        array = self._spelt_out()._cast(wide, self.is_signed)
+        line = f"[{', '.join(['{}'] * len(self.shape))}]: {fmt}"
+        slots = array.slots()
+        with when(~has_bits(array.digits.replica_mask & ~array.digits.partial_mask)):
+            for slot, position in enumerate(element_indices(array.digits, types.integer(32))):
+                debug_print(line, *position, slots.element(slot), uniform=False)
+
+    def tree_flatten(self) -> tuple[list[Value], Any]:
+        """Makes the array a pytree of its registers, so that loops and branches can carry it."""
+        return list(self.registers.flat), (self.layout, self.registers.shape, self.is_signed)
+
+    @classmethod
+    def tree_unflatten(cls, aux: Any, flat_registers: Sequence[Value]) -> Self:
+        """Inverts `tree_flatten`."""
+        array = object.__new__(cls)  # JAX also unflattens with placeholders, which have no type to check.
+        array.layout, shape, array.is_signed = aux
+        array.registers = register_array([unwrap(register) for register in flat_registers], shape)
+        return array
+
+
+def _of_distinct_elements(layout: Layout) -> Layout:
+    if layout.partial_mask or (layout.is_uniform and layout.size > 1):
+        raise ValueError("A splat or unreduced layout cannot hold one value for each position. Choose another.")
+    return layout
+
+
+def _scalar_slots(elements: list[Any]) -> Slots:
+    if not all(isinstance(x, ir.Value) and x.type == elements[0].type for x in elements):
+        raise TypeError("The function must return a scalar kernel value, of the same type for every element.")
+    return Slots(elements)
+
+
+def concatenate(arrays: Sequence[FragmentedArray], axis: int = 0) -> FragmentedArray:
+    """Joins arrays whose layouts line up, so that no data moves between threads."""
+    if not arrays:
+        raise ValueError("There must be at least one array to concatenate.")
+    first, (dim,) = arrays[0], checked_axes(axis, len(arrays[0].shape))
+    shapes = [first._operand(array).shape for array in arrays]
+    if len({(len(shape), *shape[:dim], *shape[dim + 1 :]) for shape in shapes}) != 1:
+        raise ValueError(f"Arrays of shapes {shapes} differ in more than axis {dim}, so they cannot be joined.")
+    for array in arrays:
+        unreduced.check_distributes("concatenate", array.digits.unreduced_operation)
+    model = next((array for array in arrays if not array.digits.is_uniform), first._spelt_out())
+    arrays = [x.to_layout(model.layout.resized(x.shape)) if x.digits.is_uniform else x for x in arrays]
+    plan = rearrange.concatenate([array.layout for array in arrays], shapes, dim)
+    slots = Slots(register for array in arrays for register in array.registers.flat).picked(plan.slots.tolist())
+    shape = (*shapes[0][:dim], sum(shape[dim] for shape in shapes), *shapes[0][dim + 1 :])
+    return FragmentedArray.from_slots(slots, shape, plan.layout, first.is_signed)
+
+
+def optimization_barrier(*arrays: FragmentedArray) -> Any:
+    """Returns the arrays unchanged, but keeps LLVM from moving their computations across this point."""
+    results = [array._with_registers([_opaque(x) for x in array.registers.flat], array.is_signed) for array in arrays]
+    return results[0] if len(results) == 1 else results
+
+
+def _opaque(register: Value) -> Value:
+    element = types.element_type(register.type)
+    if types.bitwidth(element) in (1, 32, 64):
+        slots = Slots([register])
+        parts = [slots.element(slot) for slot in range(length_of(register))]
+        fresh = Slots(ptx.emit("", part, results=[element], tied=1)[0] for part in parts)
+        return fresh.element(0) if register.type == element else fresh.take(range(len(parts)))
+    return from_words([ptx.emit("", w, results=[w.type], tied=1)[0] for w in words_of(register)], register.type)
+
+
+def copy_tiled(src: Value, dst: Value, swizzle: int = 16) -> None:
+    """Copies, through registers, between an untiled reference in global memory and a tiled one in shared memory."""
+    if is_smem_ref(src) == is_smem_ref(dst):
+        raise ValueError("copy_tiled copies between global and shared memory, but both references are in one of them.")
+    tiled, plain = (src, dst) if is_smem_ref(src) else (dst, src)
+    tiling_rank = ref_type(tiled).rank - ref_type(plain).rank
+    layout = coalesced_layout(view_of(plain).shape, element_bits(plain))
+    options = [(swizzle, tiling_rank) if ref is tiled else (None, 0) for ref in (src, dst)]
+    is_signed = None if types.is_float(ref_type(src).element_type) else False
+    array = FragmentedArray.load_tiled(
+        src, options[0][0], tiling_rank=options[0][1], layout=layout, is_signed=is_signed, optimized=False
+    )
+    array.store_tiled(dst, options[1][0], optimized=False, tiling_rank=options[1][1])

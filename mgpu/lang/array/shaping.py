@@ -1,0 +1,161 @@
+"""A fragmented array's changes of shape: slices, reshapes, broadcasts and reductions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from mgpu.ir import types
+from mgpu.ir.bindings import Value, ir
+from mgpu.lang.array import reduction, relayout, unreduced
+from mgpu.lang.array.arithmetic import Arithmetic
+from mgpu.lang.array.core import bind
+from mgpu.lang.indexing import parse_indices
+from mgpu.layouts import named, rearrange
+from mgpu.layouts.convert import plan_broadcast
+from mgpu.layouts.digits import FragmentedLayout, Shape, Straddle
+from mgpu.layouts.flat import WGSplatFragLayout, coalesced_layout
+from mgpu.layouts.reduce import plan_reduce
+
+
+def checked_axes(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """Returns distinct axes, counted from the start."""
+    listed = [axes] if isinstance(axes, (int, np.integer)) else list(axes)
+    result = tuple(int(axis) % rank for axis in listed if -rank <= axis < rank)
+    if len(set(result)) != len(listed):
+        raise ValueError(f"Expected distinct axes of an array with {rank} dimensions, and got {axes}.")
+    return result
+
+
+class Shaping(Arithmetic):
+    """Operations that change the shape."""
+
+    def _uniform(self, shape: Sequence[int]) -> Self:
+        return self.splat(self.registers.flat[0], shape, is_signed=self.is_signed)
+
+    def _rearranged(self, shape: Shape, plan: Callable[[], rearrange.Rearrangement]) -> Self:
+        if self.digits.is_uniform:
+            return self._uniform(shape)
+        found = plan()
+        return self.from_slots(self.slots().picked(found.slots.tolist()), shape, found.layout, self.is_signed)
+
+    def __getitem__(self, index: Any) -> Self:
+        """Slices by static indices that keep the same registers in every thread, such as whole tiles."""
+        starts, lengths, dropped = parse_indices(index, self.shape)
+        if any(isinstance(start, ir.Value) for start in starts):
+            raise ValueError("Registers cannot be indexed at run time. Use static indices, or slice the reference.")
+        entries = list(zip(starts, lengths, dropped, strict=True))
+        slices = [start if drop else slice(start, start + length) for start, length, drop in entries]
+        shape = tuple(length for _, length, drop in entries if not drop)
+        return self._rearranged(shape, lambda: rearrange.take_slice(self.layout, self.shape, slices))
+
+    def reshape(self, shape: Sequence[int]) -> Self:
+        """Returns the same elements, in row-major order, with another shape. No data moves."""
+        shape = tuple(shape)
+        if math.prod(shape) != math.prod(self.shape) or min(shape, default=1) < 1:
+            raise ValueError(f"Cannot reshape an array of shape {self.shape} into shape {shape}.")
+        return self._rearranged(shape, lambda: rearrange.reshape(self.layout, self.shape, shape))
+
+    def transpose(self, permutation: Sequence[int] | None = None) -> Self:
+        """Permutes the dimensions, by default reversing them. No data moves: the layout is what changes."""
+        rank = len(self.shape)
+        order = checked_axes(range(rank)[::-1] if permutation is None else permutation, rank)
+        if len(order) != rank:
+            raise ValueError(f"{permutation} is not a permutation of the dimensions of shape {self.shape}.")
+        shape = tuple(self.shape[dim] for dim in order)
+        return self._rearranged(shape, lambda: rearrange.transpose(self.layout, self.shape, order))
+
+    def broadcast(self, shape: Sequence[int]) -> Self:
+        """Broadcasts a splat array to a shape, as NumPy would."""
+        if not self.digits.is_uniform or not WGSplatFragLayout(self.shape).can_broadcast_to(shape):
+            raise ValueError(f"Cannot broadcast {self} to {tuple(shape)} without a layout. Use broadcast_in_dim.")
+        return self._uniform(shape)
+
+    def broadcast_minor(self, n: int) -> Self:
+        """Makes each element of a vector a row of `n`, in the accumulator layout that it is the row layout of."""
+        shape = (*self.shape, n)
+        is_tcgen05 = self.shape[-1] % 128 == 0 and self.digits == named.TCGEN05_ROW_LAYOUT.bind(self.shape)
+        layout = named.TCGEN05_LAYOUT if is_tcgen05 else named.WGMMA_LAYOUT
+        return self.broadcast_in_dim(shape, range(len(self.shape)), layout)
+
+    def broadcast_in_dim(
+        self,
+        shape: Sequence[int],
+        source_dimensions: Sequence[int],
+        layout: FragmentedLayout,
+        *,
+        scratch: Value | None = None,
+    ) -> Self:
+        """Returns an array of `shape` in `layout` whose dimension `source_dimensions[i]` is dimension i of this one.
+
+        It is free when this array's layout is the reduction of `layout`. Otherwise it converts, as `to_layout` does.
+        """
+        shape, dims = tuple(shape), checked_axes(source_dimensions, len(shape))
+        if len(dims) != len(self.shape) or any(n not in (1, shape[d]) for d, n in zip(dims, self.shape, strict=True)):
+            raise ValueError(f"Dimensions {dims} of shape {shape} cannot come from an array of shape {self.shape}.")
+        unreduced.check_distributes("broadcast_in_dim", self.digits.unreduced_operation)
+        if self.digits.is_uniform:
+            return self.splat(self.registers.flat[0], shape, layout, is_signed=self.is_signed)
+        if list(dims) != sorted(dims):
+            in_order = self.transpose(np.argsort(dims).tolist())
+            return in_order.broadcast_in_dim(shape, sorted(dims), layout, scratch=scratch)
+        slots, target = self.slots(), bind(layout, shape)
+        if target.partial_mask:
+            raise ValueError("A broadcast cannot make a layout with unreduced dims. Use reduce, with target_layout=.")
+        room = relayout.describe_scratch(scratch)
+        plan, copies = plan_broadcast(self.digits, target, dims, relayout.plan_bits(slots), room)
+        return self.from_slots(
+            relayout.run(plan, slots, scratch).picked(copies.tolist()), shape, layout, self.is_signed
+        )
+
+    def reduce(
+        self,
+        op: str | Callable[[Value, Value], Value],
+        axis: int | Sequence[int],
+        scratch: Value | None = None,
+        *,
+        acc_ilp: int | None = None,
+        target_layout: FragmentedLayout | None = None,
+    ) -> Self:
+        """Reduces axes by "add", "prod", "max", "min", "and", "or", "xor", or a function of two MLIR values.
+
+        Axes that span warps need `scratch`. A `target_layout` with unreduced dims leaves those threads their parts,
+        and a later reduction, of no axes if need be, finishes them. `acc_ilp` sums each thread's elements in that
+        many chains rather than as a tree.
+        """
+        axes = tuple(sorted(checked_axes(axis, len(self.shape))))
+        name, pending = op if isinstance(op, str) else None, self.digits.unreduced_operation
+        if pending not in (None, name):
+            raise ValueError(f"This array holds an unfinished {pending!r} reduction. Finish it by that name first.")
+        ty, working = self.mlir_dtype, reduction.working_type(op, self.mlir_dtype)
+        source = self._cast(working, self.is_signed) if working != ty else self
+        result = source._reduce(op, axes, scratch, acc_ilp, target_layout)
+        return result._cast(ty, self.is_signed) if working != ty else result
+
+    def _reduce(
+        self, op: Any, axes: tuple[int, ...], scratch: Value | None, chains: int | None, target: FragmentedLayout | None
+    ) -> Self:
+        shape = tuple(size for dim, size in enumerate(self.shape) if dim not in axes)
+        combine = reduction.combiner(op, self.mlir_dtype, self.is_signed)
+        if self.digits.is_uniform:
+            count = math.prod(self.shape[dim] for dim in axes)
+            total = reduction.repeat(self.registers.flat[0], count, combine)
+            return self.splat(total, shape, target, is_signed=self.is_signed)
+        left = None if target is None else bind(target, shape)
+        if left is not None and left.unreduced_operation not in (None, op):
+            raise ValueError(f"target_layout holds an unfinished {left.unreduced_operation!r}, but this is {op!r}.")
+        try:
+            plan = plan_reduce(self.digits, axes, left.partial_mask if left else 0, op if isinstance(op, str) else None)
+        except Straddle:
+            regular = coalesced_layout(self.shape, types.bitwidth(self.mlir_dtype))
+            return self.to_layout(regular, scratch=scratch)._reduce(op, axes, scratch, chains, target)
+        slots = reduction.run(plan, self.slots(), combine, scratch, chains)
+        result = self.from_slots(slots, shape, plan.result, self.is_signed)
+        return result.to_layout(target or self._reduced_layout(axes), scratch=scratch)
+
+    def _reduced_layout(self, axes: tuple[int, ...]) -> FragmentedLayout:
+        if len(axes) == len(self.shape):
+            return WGSplatFragLayout(())
+        leading = len(self.shape) - self.layout.rank
+        return self.layout.reduce([axis - leading for axis in axes if axis >= leading])
