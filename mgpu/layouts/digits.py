@@ -20,6 +20,7 @@ import abc
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -105,6 +106,12 @@ def offsets(digits: Iterable[Digit]) -> Table:
 def row_major_strides(shape: Sequence[int]) -> Shape:
     """Returns the step that each dimension makes in the flat index."""
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def prime_factors(number: int) -> list[int]:
+    """Returns a number's prime factors, smallest first."""
+    prime = next((p for p in range(2, math.isqrt(number) + 1) if number % p == 0), number)
+    return [prime, *prime_factors(number // prime)] if number > 1 else []
 
 
 def split_digits(digits: Iterable[Digit], boundaries: Iterable[int]) -> tuple[Digit, ...]:
@@ -252,7 +259,7 @@ class Layout(FragmentedLayout):
         """Returns the digits, split at the edges of `axes`, each with its stride once `axes` are gone (0 if it is)."""
         strides = row_major_strides(self.shape)
         dims = [dim for dim in range(self.rank) if self.shape[dim] > 1]
-        edges = [strides[dim] for dim, inner in zip(dims, dims[1:], strict=False) if (dim in axes) != (inner in axes)]
+        edges = [strides[dim] for dim, inner in itertools.pairwise(dims) if (dim in axes) != (inner in axes)]
         result = []
         for digit in split_digits(self.digits, edges):
             dim = next((dim for dim in dims if strides[dim] <= digit.stride), None)

@@ -58,7 +58,7 @@ def find_matrices(shape: MatrixShape, offsets: Table, element_bits: int) -> tupl
 
 
 def _group_slots(offsets: list[int], rows: list[int], columns: list[int]) -> Table | None:
-    """Picks each matrix's slots by lane 0's fragment: a new row takes the next free slot, which fixes the row's rest."""
+    """Picks each matrix's slots by lane 0's fragment: a new row takes the next free slot, which fixes the rest."""
     free = {offset: slot for slot, offset in enumerate(offsets)}
     if len(free) != len(offsets) or len(offsets) % len(rows):
         return None

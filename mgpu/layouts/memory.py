@@ -52,6 +52,14 @@ class Memory:
             result += digit * (stride * self.element_bits)
         return result
 
+    def aliases(self, flat: Table) -> Table:
+        """Numbers the elements that share an offset because some digits have stride 0, as gathered rows do."""
+        result = np.zeros_like(flat)
+        for size, stride in reversed(self.digits):
+            flat, digit = np.divmod(flat, size)
+            result = result if stride else result * size + digit
+        return result
+
     def swizzled(self, offsets: Table) -> Table:
         """Applies the swizzle to bit offsets from the start of a swizzle period."""
         return offsets ^ (offsets // LINE_BITS % (self.swizzle // 16) * CHUNK_BITS)

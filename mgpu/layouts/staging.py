@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Axis, Digit, Layout, Straddle, Table, offsets, split_digits
+from mgpu.layouts.digits import Axis, Digit, Layout, Straddle, Table, offsets, prime_factors, split_digits
 from mgpu.layouts.matrices import MatrixShape
 from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, Memory
 from mgpu.layouts.transfer import TransferPlan, plan_transfer
@@ -93,11 +93,10 @@ def first_round_slots(layout: Layout, digits: Sequence[Digit]) -> tuple[int, ...
 
 
 def _prime_digits(digit: Digit) -> Iterator[Digit]:
-    size, stride = digit.size, digit.stride
-    while size > 1:
-        prime = next(p for p in range(2, size + 1) if size % p == 0)
+    stride = digit.stride
+    for prime in prime_factors(digit.size):
         yield Digit(prime, digit.axis, stride)
-        size, stride = size // prime, stride * prime
+        stride *= prime
 
 
 def _storage_orders(

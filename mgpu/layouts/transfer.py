@@ -70,7 +70,8 @@ def plan_transfer(
     chosen = np.arange(layout.slots) if slots is None else np.array(slots)
     offsets = memory.offsets(layout.table[:, chosen])
     regular = bool((offsets == offsets[:, :1] + offsets[0] - offsets[0, 0]).all())
-    groups = _widest_groups(offsets, memory, widest_bits)
+    order = np.lexsort((offsets[0], memory.aliases(layout.slot_offsets[chosen])))
+    groups = _widest_groups(offsets, order, memory, widest_bits)
     starts, bits = offsets[:, groups[:, 0]], groups.shape[1] * memory.element_bits
     plain = _plan(chosen[groups].tolist(), starts, memory.passes(starts[:WARP_SIZE], bits), regular=regular)
     candidates = []
@@ -82,9 +83,8 @@ def plan_transfer(
     return min(candidates, key=lambda plan: plan.cost)
 
 
-def _widest_groups(offsets: Table, memory: Memory, widest_bits: int) -> Table:
+def _widest_groups(offsets: Table, order: Table, memory: Memory, widest_bits: int) -> Table:
     """Returns the slots as [access, element], in the longest runs that are adjacent and aligned in every thread."""
-    order = np.argsort(offsets[0], kind="stable")
     length = max(1, min(widest_bits, memory.alignment_bits) // memory.element_bits)
     while length > 1:
         if len(order) % length == 0:

@@ -17,6 +17,8 @@ from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED, Matr
 from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, SWIZZLES, Memory
 from mgpu.layouts.transfer import Access, TransferPlan
 
+Dimensions = tuple[tuple[tuple[int, int], ...], ...]
+
 _STATE_SPACES = {types.GLOBAL_SPACE: "global", types.SHARED_SPACE: "shared", types.CLUSTER_SPACE: "shared::cluster"}
 
 
@@ -30,7 +32,7 @@ class View:
     """A reference's logical shape and the digits, slowest first, that each of its dimensions has in memory."""
 
     pointer: Value
-    dimensions: tuple[tuple[tuple[int, int], ...], ...]
+    dimensions: Dimensions
     memory: Memory
 
     @property
@@ -42,6 +44,12 @@ class View:
     def space(self) -> int:
         """The NVPTX address space."""
         return int(self.pointer.type.address_space)
+
+    def respelt(self, dimensions: Dimensions, *offset_divisors: int) -> "View":
+        """Returns other dimensions over this memory, after offsets known to be multiples of these many bits."""
+        alignment = math.gcd(self.memory.alignment_bits, *offset_divisors)
+        memory = dataclasses.replace(self.memory, digits=_flatten(dimensions), alignment_bits=alignment)
+        return View(self.pointer, dimensions, memory)
 
 
 def view_of(ref: Value, swizzle: int | None = None, tiling_rank: int | None = 0) -> View:
@@ -66,7 +74,7 @@ def view_of(ref: Value, swizzle: int | None = None, tiling_rank: int | None = 0)
     return View(pointer, dimensions, memory)
 
 
-def _flatten(dimensions: tuple[tuple[tuple[int, int], ...], ...]) -> tuple[tuple[int, int], ...]:
+def _flatten(dimensions: Dimensions) -> tuple[tuple[int, int], ...]:
     digits = [digit for dimension in dimensions for digit in dimension]
     return Memory.digits_of([size for size, _ in digits], [stride for _, stride in digits])
 
@@ -75,9 +83,7 @@ def without_rows(view: View, count: int) -> View:
     """Returns a view of `count` rows that all lie at row 0, for a gather or scatter to add its own offsets to."""
     dimensions = (((count, 0),), *view.dimensions[1:])
     row_bits = [stride * view.memory.element_bits for size, stride in view.dimensions[0] if size > 1]
-    alignment = math.gcd(view.memory.alignment_bits, *row_bits)
-    memory = dataclasses.replace(view.memory, digits=_flatten(dimensions), alignment_bits=alignment)
-    return View(view.pointer, dimensions, memory)
+    return view.respelt(dimensions, *row_bits)
 
 
 def element_offset(flat: Value, digits: tuple[tuple[int, int], ...]) -> Any:

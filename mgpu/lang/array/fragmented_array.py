@@ -27,6 +27,8 @@ from mgpu.layouts.flat import coalesced_layout
 
 def element_indices(layout: Layout, ty: Type) -> Iterator[tuple[Any, ...]]:
     """Yields the coordinates of the element in each of this thread's slots."""
+    if layout.is_uniform and layout.size > 1:
+        raise ValueError("A splat layout cannot hold one value for each position. Choose another layout.")
     if not layout.shape:
         yield ()
         return
@@ -51,7 +53,8 @@ class FragmentedArray(Transfers):
         cls, shape: Sequence[int], layout: FragmentedLayout, fn: Callable[..., Value], *, is_signed: bool | None = None
     ) -> Self:
         """Returns the array whose element at each position is the scalar `fn(*position)`."""
-        digits = _of_distinct_elements(bind(layout, shape))
+        digits = bind(layout, shape)
+        unreduced.check_distributes("build", digits.unreduced_operation)
         elements = [unwrap(fn(*position)) for position in element_indices(digits, ir.IndexType.get())]
         return cls.from_slots(_scalar_slots(elements), shape, layout, is_signed)
 
@@ -68,7 +71,7 @@ class FragmentedArray(Transfers):
         """Returns the array whose elements are their own coordinate along `dimension`."""
         (dim,) = checked_axes(dimension, len(shape))
         layout = layout or default_layout(tuple(shape), types.as_ir_type(dtype))
-        digits = _of_distinct_elements(bind(layout, shape))
+        digits = bind(layout, shape)
         slots = Slots(unwrap(position[dim]) for position in element_indices(digits, types.integer(32)))
         return cls.from_slots(slots, shape, layout, True).astype(dtype, is_signed=is_signed)
 
@@ -115,12 +118,6 @@ class FragmentedArray(Transfers):
         array.layout, shape, array.is_signed = aux
         array.registers = register_array([unwrap(register) for register in flat_registers], shape)
         return array
-
-
-def _of_distinct_elements(layout: Layout) -> Layout:
-    if layout.partial_mask or (layout.is_uniform and layout.size > 1):
-        raise ValueError("A splat or unreduced layout cannot hold one value for each position. Choose another.")
-    return layout
 
 
 def _scalar_slots(elements: list[Any]) -> Slots:

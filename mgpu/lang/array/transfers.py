@@ -86,6 +86,14 @@ def _spread(array: Any, shape: Shape, layout: FragmentedLayout) -> Slots:
     return spread.slots()
 
 
+def fill_slots(
+    cls: type[Shaping], fill: Any, element: Type, is_signed: bool | None, shape: Shape, layout: FragmentedLayout
+) -> Slots:
+    """Returns a masked load's fill, which is a number, a scalar or an array, as memory would hold it."""
+    typed = cls.splat(types.c(1, element), (), is_signed=is_signed)
+    return _spread(typed._operand(fill)._cast(_stored_type(element), is_signed), shape, layout)
+
+
 def gathered_shape(view: View, rows: Any) -> Shape:
     """Returns the shape of what a load of these rows, or of all, yields."""
     return view.shape if rows is None else (*_checked_rows(rows).shape, *view.shape[1:])
@@ -119,16 +127,27 @@ class Transfers(Shaping):
     ) -> Self:
         """Loads from a reference whose shape is counts of tiles and then a tile of `tiling_rank` dimensions."""
         view, element = view_of(ref, swizzle, tiling_rank), ref_type(ref).element_type
+        return cls._load(view, element, layout, is_signed, optimized, mask, fill, rows)
+
+    @classmethod
+    def _load(
+        cls,
+        view: View,
+        element: Type,
+        layout: FragmentedLayout,
+        is_signed: bool | None,
+        optimized: bool,
+        mask: Any,
+        fill: Any,
+        rows: Any,
+    ) -> Self:
         shape, stored = gathered_shape(view, rows), _stored_type(element)
         digits = bind(layout, shape)
         if digits.partial_mask or (digits.is_uniform and digits.size > 1):
             raise ValueError(f"Memory holds any elements, which {layout} cannot. Load in another layout.")
         is_signed = False if stored != element else is_signed
         transfer = describe_transfer(view, shape, layout, mask, rows)
-        filler = None
-        if mask is not None:
-            typed = cls.splat(types.c(1, element), (), is_signed=is_signed)
-            filler = _spread(typed._operand(fill)._cast(stored, is_signed), shape, layout)
+        filler = None if mask is None else fill_slots(cls, fill, element, is_signed, shape, layout)
         plan, addresses = transfer.plan(optimized, matrices=addressing.load_matrices(), stagger=True)
         vectors = accesses.load(plan, addresses, stored, transfer.mask, filler)
         slots = Slots(vectors, [slot for access in plan.accesses for slot in access.slots])
@@ -148,8 +167,7 @@ class Transfers(Shaping):
         layout = default_layout(shape, element) if vec_size is None else WGStridedFragLayout(shape, vec_size)
         return cls.load_untiled(ref, layout=layout, **{"optimized": False, **options})
 
-    def _transfer_to(self, ref: Value, view: View, mask: Any, rows: Any) -> tuple[Transfer, Slots]:
-        element = ref_type(ref).element_type
+    def _transfer_to(self, view: View, element: Type, mask: Any, rows: Any) -> tuple[Transfer, Slots]:
         if element != self.mlir_dtype:
             raise TypeError(f"Cannot store {self.mlir_dtype} elements to a reference of {element}. Use astype first.")
         unreduced.check_distributes("store", self.digits.unreduced_operation)
@@ -171,7 +189,10 @@ class Transfers(Shaping):
         rows: Any = None,
     ) -> None:
         """Stores to a tiled reference. With `atomic` (add, min, max, and, or, xor), combines with what is there."""
-        transfer, slots = self._transfer_to(ref, view_of(ref, swizzle, tiling_rank), mask, rows)
+        self._store(view_of(ref, swizzle, tiling_rank), ref_type(ref).element_type, optimized, atomic, mask, rows)
+
+    def _store(self, view: View, element: Type, optimized: bool, atomic: str | None, mask: Any, rows: Any) -> None:
+        transfer, slots = self._transfer_to(view, element, mask, rows)
         replicas, optimized = transfer.layout.replica_mask, optimized and not self.digits.is_uniform
         if atomic is not None:
             write = atomics.atomic_writer(atomic, self.mlir_dtype, self.is_signed)
@@ -202,7 +223,7 @@ class Transfers(Shaping):
         if not is_smem_ref(ref):
             raise ValueError("store_tiled_async writes shared memory. For global memory, use store_tiled.")
         view = view_of(get_cluster_ref(ref, cluster_dim, cluster_idx), swizzle, tiling_rank)
-        transfer, slots = self._transfer_to(ref, view, None, None)
+        transfer, slots = self._transfer_to(view, ref_type(ref).element_type, None, None)
         signal = barrier.remap_to_cluster(cluster_dim, cluster_idx).get_ptr()
         completion, suffix = "shared::cluster.mbarrier::complete_tx::bytes", None
         if atomic is not None:

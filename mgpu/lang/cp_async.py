@@ -1,0 +1,194 @@
+"""Copies from global to shared memory by `cp.async`, in which every thread of a warpgroup takes part."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from mgpu.ir import ptx, targets, types
+from mgpu.ir.bindings import Type, Value
+from mgpu.ir.values import getelementptr
+from mgpu.lang.addresses import is_smem_ref, ref_type
+from mgpu.lang.array import FragmentedArray, accesses
+from mgpu.lang.array.addressing import View, view_of
+from mgpu.lang.array.fragmented_array import element_indices
+from mgpu.lang.array.slots import Slots
+from mgpu.lang.array.thread_values import has_bits
+from mgpu.lang.array.transfers import Transfer, describe_transfer, fill_slots, gathered_shape
+from mgpu.lang.divisibility import known_divisor
+from mgpu.lang.indexing import parse_indices
+from mgpu.lang.scalars import Scalar, all_of, convert, select, unwrap
+from mgpu.lang.threads import ThreadSubset, single_thread_predicate, warpgroup_barrier
+from mgpu.layouts.digits import FragmentedLayout, Layout
+from mgpu.layouts.flat import coalesced_layout
+
+_COPY_BITS = (128, 64, 32)
+
+
+def cp_async(
+    src: Value,
+    dst: Value,
+    *,
+    swizzle: int | None = None,
+    barrier: Any = None,
+    layout: FragmentedLayout | None = None,
+    mask: Any = None,
+    fill: Any = 0,
+    rows: Any = None,
+) -> None:
+    """Starts a copy from global memory to shared memory, which may be tiled.
+
+    It arrives once on `barrier`, or else is one group for `await_cp_async`. `mask`, `fill` and `rows` are as for
+    loads; give them in `layout`, or in one of its reductions. Data that is not in aligned runs of 4 bytes or
+    more is copied through registers instead.
+    """
+    source = view_of(src)
+    target = view_of(dst, swizzle, ref_type(dst).rank - ref_type(src).rank)
+    _copy(source, target, _element_type(src, dst), layout, mask, fill, rows)
+    _finish(barrier, arrive=True)
+
+
+def await_cp_async(allow_groups: int = 0) -> None:
+    """Waits until at most `allow_groups` of the warpgroup's latest `cp.async` copies are unfinished."""
+    if not isinstance(allow_groups, int) or allow_groups < 0:
+        raise ValueError(f"allow_groups must be a Python integer, 0 or more, and is {allow_groups}.")
+    ptx.emit(f"cp.async.wait_group {allow_groups};")
+    warpgroup_barrier()
+
+
+def copy_slice(
+    *,
+    src_ref: Value,
+    dst_ref: Value,
+    gmem_slice: Any,
+    gmem_transform: Sequence[Any],
+    barrier: Any,
+    swizzle: int | None,
+    arrive: bool | None,
+    predicate: Value | None,
+    check_bounds: bool,
+) -> None:
+    """`LaunchContext.async_copy` by `cp.async`. With `check_bounds`, what lies outside the source is zero."""
+    if predicate is not None:
+        raise ValueError("A whole warpgroup issues cp.async, so it takes no predicate. Put it under mgpu.when.")
+    element, whole = _element_type(src_ref, dst_ref), view_of(src_ref)
+    starts, lengths, dropped = parse_indices(gmem_slice, whole.shape, check_oob=False, allow_negative=True)
+    source = _sliced(whole, starts, lengths, dropped)
+    target = _transformed(view_of(dst_ref, swizzle), source.shape, gmem_transform)
+    layout = coalesced_layout(source.shape, source.memory.element_bits)
+    mask = _inside(whole.shape, starts, lengths, dropped, layout) if check_bounds else None
+    _copy(source, target, element, layout, mask, 0, None)
+    _finish(barrier, arrive is not False)
+
+
+def _element_type(src: Value, dst: Value) -> Type:
+    targets.require("cp.async", "cp.async")
+    if types.address_space(ref_type(src)) != types.GLOBAL_SPACE or not is_smem_ref(dst):
+        raise ValueError("cp.async copies from global to shared memory only. To copy back, use mgpu.copy_tiled.")
+    if src.type.element_type != dst.type.element_type:
+        raise ValueError(f"A copy cannot convert {src.type.element_type} to {dst.type.element_type}. Use one type.")
+    return src.type.element_type
+
+
+def _sliced(view: View, starts: Sequence[Any], lengths: Sequence[int], dropped: Sequence[bool]) -> View:
+    strides = [digits[0][1] for digits in view.dimensions]
+    steps = [(start, stride * view.memory.element_bits) for start, stride in zip(starts, strides, strict=True)]
+    divisors = [(start if isinstance(start, int) else known_divisor(start)) * bits for start, bits in steps]
+    if math.gcd(8, *divisors) != 8:
+        raise ValueError("This slice of a sub-byte array may start inside a byte. Start it at a multiple of 8 bits.")
+    offset = sum(convert(start, types.integer(64)) * bits for start, bits in steps) // 8
+    moved = dataclasses.replace(view, pointer=getelementptr(view.pointer, [offset], types.integer(8)))
+    kept = (((n, stride),) for n, stride, drop in zip(lengths, strides, dropped, strict=True) if not drop)
+    return moved.respelt(tuple(kept), *divisors)
+
+
+def _transformed(view: View, shape: Sequence[int], transforms: Sequence[Any]) -> View:
+    """Reads shared memory as the array that `transforms` make into its shape."""
+    parts = [(dim, 1) for dim in range(len(shape))]
+    for transform in transforms:
+        if hasattr(transform, "permutation"):
+            parts = [parts[dim] for dim in transform.permutation]
+        else:
+            inner = parts[-len(transform.tiling) :]
+            outer = [(dim, step * size) for (dim, step), size in zip(inner, transform.tiling, strict=True)]
+            parts[-len(inner) :] = outer + inner
+    expected = functools.reduce(lambda sizes, transform: transform.transform_shape(sizes), transforms, tuple(shape))
+    if tuple(expected) != view.shape:
+        raise ValueError(f"The slice becomes shape {tuple(expected)} in shared memory, but that is {view.shape}.")
+    placed = sorted(zip(parts, view.dimensions, strict=True), key=lambda entry: -entry[0][1])
+    return view.respelt(tuple(tuple(d[0] for (of, _), d in placed if of == dim) for dim in range(len(shape))))
+
+
+def _inside(
+    bounds: Sequence[int], starts: Sequence[Any], lengths: Sequence[int], dropped: Sequence[bool], layout: Layout
+) -> FragmentedArray | None:
+    """Returns where a slice lies inside its array, with one value for all of a vector where that is exact."""
+    risky = [
+        dim
+        for dim, (start, length) in enumerate(zip(starts, lengths, strict=True))
+        if not isinstance(start, int) or not 0 <= start <= bounds[dim] - length
+    ]
+    if not risky:
+        return None
+    kept = [dim for dim, drop in enumerate(dropped) if not drop]
+    run = layout.vector_length
+    if kept and (minor := kept[-1]) in risky:
+        run = math.gcd(run, bounds[minor], known_divisor(convert(starts[minor], types.integer(64))))
+    values = []
+    for position in list(element_indices(layout, types.integer(64)))[::run]:
+        coordinates = dict(zip(kept, position, strict=True))
+        at = {dim: convert(starts[dim], types.integer(64)) + coordinates.get(dim, 0) for dim in risky}
+        values += [unwrap(all_of(*((x >= 0) & (x < bounds[dim]) for dim, x in at.items())))] * run
+    return FragmentedArray.from_slots(Slots(values), layout.shape, layout, False)
+
+
+def _copy(
+    source: View, target: View, element: Type, layout: FragmentedLayout | None, mask: Any, fill: Any, rows: Any
+) -> None:
+    shape, is_signed = gathered_shape(source, rows), None if types.is_float(element) else False
+    layout = layout or coalesced_layout(shape, source.memory.element_bits)
+    is_signed = fill.is_signed if isinstance(fill, FragmentedArray) else is_signed
+    reading = describe_transfer(source, shape, layout, mask, rows)
+    writing = describe_transfer(target, shape, layout, None, None)
+    bits = next((bits for bits in _COPY_BITS if _can_copy(reading, writing, bits)), None)
+    if bits is None:
+        array = FragmentedArray._load(source, element, layout, is_signed, False, mask, fill, rows)
+        array._store(target, element, False, None, None, None)
+        return
+    is_zero = isinstance(fill, int) and fill == 0
+    filler = None if mask is None or is_zero else fill_slots(FragmentedArray, fill, element, is_signed, shape, layout)
+    _emit(reading, writing, bits, filler)
+
+
+def _can_copy(reading: Transfer, writing: Transfer, bits: int) -> bool:
+    reads, writes = ([a.slots for a in side.plan(widest_bits=bits)[0].accesses] for side in (reading, writing))
+    if reads != writes or len(reads[0]) * reading.view.memory.element_bits != bits:
+        return False
+    return reading.mask is None or all(accesses.common_predicate(reading.mask, run) is not None for run in reads)
+
+
+def _emit(reading: Transfer, writing: Transfer, bits: int, filler: Slots | None) -> None:
+    (reads, sources), (writes, destinations) = reading.plan(widest_bits=bits), writing.plan(widest_bits=bits)
+    is_first = ~has_bits(reading.layout.replica_mask) if reading.layout.replica_mask else None
+    instruction = f"cp.async.{'cg' if bits == 128 else 'ca'}.shared.global [$0], [$1], {bits // 8}"
+    for read, write in zip(reads.accesses, writes.accesses, strict=True):
+        source, destination = sources.of(read)[0], destinations.of(write)[0]
+        wanted = None if reading.mask is None else Scalar(reading.mask.element(read.slots[0]))
+        if wanted is not None and filler is None:
+            ptx.emit(f"{instruction}, $2;", destination, source, select(wanted, bits // 8, 0), predicate=is_first)
+            continue
+        ptx.emit(f"{instruction};", destination, source, predicate=all_of(wanted, is_first))
+        if wanted is not None and filler is not None:
+            accesses.plain_writer(False)(destination, filler.take(read.slots), all_of(~wanted, is_first))
+
+
+def _finish(barrier: Any, arrive: bool) -> None:
+    if barrier is None:
+        ptx.emit("cp.async.commit_group;")
+        return
+    # Each thread holds the phase open until its copies land. Only when all do may the counted arrival come.
+    ptx.emit("cp.async.mbarrier.arrive.shared.b64 [$0];", barrier.get_ptr())
+    warpgroup_barrier()
+    if arrive:
+        barrier.arrive(predicate=single_thread_predicate(ThreadSubset.WARPGROUP))

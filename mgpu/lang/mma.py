@@ -1,0 +1,140 @@
+"""Warp-level matrix multiplication from registers (PTX ISA, "Warp Level Matrix Multiply-Accumulate")."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from mgpu.ir import ptx, targets, types
+from mgpu.ir.bindings import Type, Value, ir
+from mgpu.ir.values import bitcast
+from mgpu.lang.array import FragmentedArray
+from mgpu.lang.array.slots import Slots, words_of
+from mgpu.layouts.tiled import Replicated, TiledLayout
+from mgpu.layouts.tiling import Tiling
+
+_WARP_SPLITS = (4, 2, 1)
+
+# PTX's name for each floating-point operand type, and the accumulators that it has.
+_FLOAT_OPERANDS = {
+    "f64": ("f64", ("f64",)),
+    "f32": ("tf32", ("f32",)),
+    "f16": ("f16", ("f32", "f16")),
+    "bf16": ("bf16", ("f32",)),
+    "f8E4M3FN": ("e4m3", ("f32",)),
+    "f8E5M2": ("e5m2", ("f32",)),
+}
+
+
+class MMALayouts:
+    """The layouts of `mma`'s operands: `lhs` is (m, k), `rhs` is (k, n) and `acc` is (m, n).
+
+    `m_warps` of the four warps divide the rows, and the rest divide the columns.
+    """
+
+    def __init__(self, element_type: Any, *, m_warps: int = 4) -> None:
+        if m_warps not in _WARP_SPLITS:
+            raise ValueError(f"m_warps must be 1, 2 or 4, and is {m_warps}.")
+        is_mlir = isinstance(element_type, ir.Type)
+        packing = max(1, 32 // (types.bitwidth(element_type) if is_mlir else types.dtype_bitwidth(element_type)))
+        n_warps = 4 // m_warps
+        m, n, k = 16 * m_warps, 8 * n_warps, 8 * packing
+        # Registers come in the order that the instruction wants, so ldmatrix fills them in place.
+        lhs_tiles = ((m, k), (16, k // 2), (8, k // 2), (packing,))
+        self.lhs = TiledLayout(Tiling(lhs_tiles), (-7, Replicated(n_warps)), (-3, -2), -1).canonicalize()
+        rhs_tiles = ((k, n), (k // 2, 8), (packing, 1))
+        self.rhs = TiledLayout(Tiling(rhs_tiles), (Replicated(m_warps), -5), (-3, -4), -2).canonicalize()
+        acc_tiles = ((m, n), (16, 8), (8, 8), (2,))
+        self.acc = TiledLayout(Tiling(acc_tiles), (-7, -6), (-3, -2), -1).canonicalize()
+
+    @classmethod
+    def for_shape(cls, element_type: Any, m: int, n: int) -> "MMALayouts":
+        """Returns the split of the warps that fits an (m, n) result and gives each the least to load."""
+        fitting = [warps for warps in _WARP_SPLITS if m % (16 * warps) == 0 and n % (32 // warps) == 0]
+        if not fitting:
+            raise ValueError(f"Four warps cannot split a {m}x{n} result into 16x8 tiles. Pad it to 64x8 or 16x32.")
+        return cls(element_type, m_warps=min(fitting, key=lambda warps: m // warps + n * warps // 4))
+
+
+def _operand_names(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray) -> list[str]:
+    """Returns PTX's names for the accumulator's and the operands' types."""
+    names = []
+    for operand in (a, b):
+        ty = operand.mlir_dtype
+        name, accumulators = _FLOAT_OPERANDS.get(str(ty), (f"{'s' if operand.is_signed else 'u'}{ty.width}", ("i32",)))
+        if str(ty) not in (*_FLOAT_OPERANDS, "i8", "i4"):
+            raise NotImplementedError(f"mma has no {ty} operands. Convert them to f16, bf16, f32 or an 8-bit type.")
+        if str(acc.mlir_dtype) not in accumulators:
+            raise ValueError(f"mma accumulates {ty} in {' or '.join(accumulators)}, not {acc.mlir_dtype}.")
+        if types.is_float(ty) and ty.width == 8:
+            targets.require("fp8", "mma on 8-bit floats", "Convert the operands to f16.")
+        names.append(name)
+    if a.mlir_dtype != b.mlir_dtype and (a.mlir_dtype.width, b.mlir_dtype.width) != (8, 8):
+        raise ValueError(f"mma cannot multiply {a.mlir_dtype} by {b.mlir_dtype}. Convert one with astype.")
+    return [str(acc.mlir_dtype).replace("i", "s"), *names]
+
+
+def _layouts_of(acc: FragmentedArray, element: Type) -> MMALayouts:
+    for warps in _WARP_SPLITS:
+        layouts = MMALayouts(element, m_warps=warps)
+        rows, columns = layouts.acc.base_tile_shape
+        if not (acc.shape[0] % rows or acc.shape[1] % columns):
+            if layouts.acc.bind(acc.shape).thread_bits() == acc.digits.thread_bits():
+                return layouts
+    return MMALayouts.for_shape(element, *acc.shape)
+
+
+class _Fragments:
+    """Finds the registers that hold an instruction's tile of an array."""
+
+    def __init__(self, array: FragmentedArray, layout: TiledLayout) -> None:
+        self.array = array.to_layout(layout)
+        self._digits, self._slots = self.array.digits, self.array.slots()
+
+    def first_slot(self, row: int, column: int) -> int:
+        return int(self._digits.slots_at(np.array(row * self._digits.shape[1] + column)))
+
+    def registers(self, corners: list[tuple[int, int]]) -> list[Value]:
+        """Returns PTX operands for the vectors in which thread 0 has these positions."""
+        operands = []
+        for first in itertools.starmap(self.first_slot, corners):
+            slots = range(first, first + self._digits.vector_length)
+            is_packed = types.bitwidth(self._slots.element_type) < 32
+            operands += words_of(self._slots.take(slots)) if is_packed else map(self._slots.element, slots)
+        return operands
+
+
+def mma(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray) -> FragmentedArray:
+    """Returns `acc + a @ b`, for operands in `MMALayouts`. f32 operands are multiplied as tf32."""
+    if any(len(x.shape) != 2 for x in (acc, a, b)) or (*acc.shape, a.shape[1]) != (a.shape[0], *b.shape[::-1]):
+        raise ValueError(f"mma adds (m, k) @ (k, n) to (m, n), and got {a.shape} @ {b.shape} and {acc.shape}.")
+    d_name, a_name, b_name = _operand_names(acc, a, b)
+    layouts = _layouts_of(acc, a.mlir_dtype)
+    total, lhs, rhs = _Fragments(acc, layouts.acc), _Fragments(a, layouts.lhs), _Fragments(b, layouts.rhs)
+    (m_step, n_step), k_step = layouts.acc.base_tile_shape, layouts.lhs.base_tile_shape[1]
+    if d_name == "f64":  # Its one shape on every target is a quarter of the others' tile.
+        shape, k_step, k_parts, row_groups = "m8n8k4", 4, [0], [[0], [8]]
+    else:
+        shape, k_parts, row_groups = f"m16n8k{k_step}", [0, k_step // 2], [[0, 8]]
+    instruction = f"mma.sync.aligned.{shape}.row.col.{d_name}.{a_name}.{b_name}.{d_name}"
+    corners = itertools.product(range(0, acc.shape[0], m_step), range(0, acc.shape[1], n_step), row_groups)
+    tiles = [([m + row for row in rows], n) for m, n, rows in corners]
+    sums = [total.registers([(row, n) for row in rows]) for rows, n in tiles]
+    for k, (number, (rows, n)) in itertools.product(range(0, a.shape[1], k_step), enumerate(tiles)):
+        left = lhs.registers([(row, k + part) for part in k_parts for row in rows])
+        sums[number] = _emit(instruction, sums[number], left, rhs.registers([(k + part, n) for part in k_parts]))
+    values = [value for registers in sums for value in registers]
+    if d_name == "f16":
+        values = [bitcast(word, ir.VectorType.get((2,), acc.mlir_dtype)) for word in values]
+    order = [total.first_slot(row, n) + element for rows, n in tiles for row in rows for element in (0, 1)]
+    result = FragmentedArray.from_slots(Slots(values, order), acc.shape, layouts.acc, acc.is_signed)
+    return result if acc.digits.is_uniform else result.to_layout(acc.layout)
+
+
+def _emit(instruction: str, total: list[Value], left: list[Value], right: list[Value]) -> list[Value]:
+    if ".tf32." in instruction:
+        left, right = ([words_of(value)[0] for value in side] for side in (left, right))
+    counts = [len(total), len(left), len(right), len(total)]
+    operands = ", ".join(map(ptx.register_list, itertools.accumulate([0, *counts]), counts))
+    results = [value.type for value in total]
+    return ptx.emit(f"{instruction} {operands};", *left, *right, *total, results=results, pure=True, convergent=True)

@@ -1,0 +1,55 @@
+"""Layouts of Blackwell's tensor memory, whose 128 lanes stand where a register layout has threads."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from mgpu.layouts.digits import WARP_SIZE
+from mgpu.layouts.tiled import Replicated, TiledLayout
+from mgpu.layouts.tiling import Tiling
+
+_COLUMN_BITS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class TMEMLayout(TiledLayout):
+    """Warps and lanes pick one of tensor memory's lanes, and each vector takes one of its 32-bit columns."""
+
+    def as_tiled_layout(self) -> TiledLayout:
+        """Returns the register layout in which thread i holds lane i."""
+        return TiledLayout(self.tiling, self.warp_dims, self.lane_dims, self.vector_dim)
+
+    def cols_in_shape(self, shape: Sequence[int], bitwidth: int) -> int:
+        """Returns how many columns an array takes."""
+        if self.vector_length * bitwidth > _COLUMN_BITS:
+            raise ValueError(f"A column holds 32 bits, not {self.vector_length} elements of {bitwidth}. Pack fewer.")
+        return self.bind(shape).slots // self.vector_length
+
+
+def tmem_default_layout(packing: int = 1) -> TMEMLayout:
+    """Returns the layout with one of 128 rows in each lane, and `packing` elements in each column."""
+    return TMEMLayout(Tiling(((128, packing), (WARP_SIZE, packing))), (-4,), (-2,), -1)
+
+
+def tmem_half_lane_layout(columns: int, packing: int = 1) -> TMEMLayout:
+    """Returns the layout of 64 rows in which the upper half of each warp's lanes holds the right half of a row."""
+    return TMEMLayout(Tiling(((64, columns), (16, columns // 2), (packing,))), (-5,), (-4, -3), -1)
+
+
+def tmem_m64_collective_layout(columns: int, packing: int = 1) -> TMEMLayout:
+    """Returns the layout of one block's 64 rows of a 2-CTA product: the upper 64 lanes hold the right half."""
+    return TMEMLayout(Tiling(((64, columns), (WARP_SIZE, columns // 2), (packing,))), (-4, -5), (-3,), -1)
+
+
+def fa_m64_collective_layout(columns: int) -> TiledLayout:
+    """Returns the matrix-like register layout whose warps match `tmem_m64_collective_layout`."""
+    return TiledLayout(Tiling(((64, columns), (WARP_SIZE, columns // 2), (8, 8), (2,))), (-6, -7), (-3, -2), -1)
+
+
+def scales_layout() -> TMEMLayout:
+    """Returns the layout of block scales, of which each warp's lanes hold a copy."""
+    return TMEMLayout(Tiling(((128, 4), (WARP_SIZE, 4))), (Replicated(4),), (-2,), -1)
+
+
+def b_scales_m64_collective_layout() -> TMEMLayout:
+    """Returns the layout of B's scales in a 2-CTA product of 64 rows a block: each pair of warps has half."""
+    return TMEMLayout(Tiling(((256, 4), (128, 4), (WARP_SIZE, 4))), (-6, Replicated(2)), (-2,), -1)
