@@ -1,0 +1,77 @@
+// A cluster of blocks: the unit of scheduling. One thread runs all of its warps and its asynchronous work.
+#pragma once
+
+#include "sim/exec/grid.h"
+#include "sim/exec/warp.h"
+
+namespace sim {
+
+struct Block {
+  Block(Cluster& cluster, u32 rank);
+  std::string name() const { return cat("block ", id.text()); }
+
+  Cluster& cluster;
+  const u32 rank;
+  Dim3 id;
+  Memory shared;
+  u32 live_warps = 0;
+  const Instruction* exited_at = nullptr;
+  Attachments attachments;
+  std::vector<std::function<void(Warp& last)>> on_exit;  // Units' checks for when the last warp exits.
+};
+
+class Cluster {
+ public:
+  enum class State { finished, stalled, preempted };
+
+  // `progress` counts events that could end a poll. Clusters that can see each other share it.
+  Cluster(Grid& grid, u64 index, u64& progress);
+  State run();
+  void wake_pollers();
+
+  // Queues work for the warp's current instruction. It finishes when no warp can go on without it, or when a seeded
+  // schedule picks it. Work with the same non-null `order` finishes in the order of posting.
+  void post(Warp& warp, std::function<void()> finish, const void* order = nullptr);
+
+  u64 progress() const { return progress_; }
+  void made_progress() { ++progress_; }
+  void poll_failed() { ++failed_polls_; }
+  void lanes_exited(Warp& warp, Mask lanes);
+
+  Grid& grid;
+  const u64 index;
+  std::unique_ptr<Observer> observer;
+  std::deque<Block> blocks;
+  std::deque<Warp> warps;
+  u64 live_threads = 0;
+  u64 steps = 0;
+  u64 time = 0;  // In cycles, and in nanoseconds: one for each instruction, plus sleeps.
+  Attachments attachments;
+
+ private:
+  struct Work {
+    Warp* warp;
+    const Instruction* instruction;
+    const void* order;
+    std::function<void()> finish;
+  };
+  u64 random(u64 bound);
+  bool run_round();
+  bool finish_posted_work(size_t position);
+  bool finish_some_work();
+  void watch_for_livelock(Warp& warp);
+
+  u64& progress_;
+  u64 random_state_;
+  std::deque<Work> work_;
+  u64 failed_polls_ = 0;
+  struct Snapshot {
+    u64 progress = 0, fingerprint = 0, slices = 0;
+  };
+  std::vector<Snapshot> snapshots_;
+};
+
+// Throws the fault that says who waits for what.
+[[noreturn]] void report_deadlock(const std::vector<std::unique_ptr<Cluster>>& resident, bool blocks_are_queued);
+
+}  // namespace sim

@@ -1,0 +1,194 @@
+#include <sched.h>
+
+#include <cfenv>
+#include <thread>
+
+#include "sim/exec/cluster.h"
+
+namespace sim {
+namespace {
+
+constexpr u32 kMaxBlockThreads = 1024, kMaxClusterBlocks = 16;
+// How often sleeping polls are woken in vain, summed over clusters, before they count as stuck for good.
+constexpr u64 kFutileWakeups = 1 << 14;
+
+struct Device {
+  int architecture;
+  u32 multiprocessors, shared_bytes;
+};
+
+Device device_for(int architecture) {
+  constexpr Device kDevices[] = {{120, 170, 99 << 10}, {100, 148, 227 << 10}, {90, 132, 227 << 10}, {0, 108, 163 << 10}};
+  return *std::ranges::find_if(kDevices, [&](const Device& device) { return std::max(architecture, 0) >= device.architecture; });
+}
+
+Dim3 dim3_of(const std::vector<u64>& values) {
+  auto at = [&](size_t i) { return i < values.size() ? u32(values[i]) : 1; };
+  return {at(0), at(1), at(2)};
+}
+
+u32 available_cores() {
+#ifdef __linux__
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof set, &set) == 0) return CPU_COUNT(&set);
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+// XLA's threads flush denormals to zero, and so would any thread started from one.
+struct DefaultFloatEnvironment {
+  DefaultFloatEnvironment() { std::fegetenv(&saved), std::fesetenv(FE_DFL_ENV); }
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved); }
+  std::fenv_t saved;
+};
+
+}  // namespace
+
+Grid::Grid(const Program& program, const Shape& requested, const Options& options)
+    : program(program), shape(requested), options(options),
+      multiprocessors(device_for(program.architecture).multiprocessors) {
+  if (auto fixed = program.directives.find(".reqnctapercluster"); fixed != program.directives.end() && shape.cluster.count() == 1)
+    shape.cluster = dim3_of(fixed->second);
+  validate();
+  parameters.name = "the kernel's parameters";
+  parameters.space = Space::param;
+  parameters.allocate(program.parameter_bytes, false);
+  constants.name = "constant memory";
+  constants.space = Space::constant;
+  constants.storage = program.constants;
+  constants.allocate(program.constants.size(), false);
+  parameters.writable = constants.writable = false;
+  for (const GlobalVariable& variable : program.globals) {
+    std::vector<u8> storage = variable.initial;
+    storage.resize(variable.bytes);
+    add_buffer(variable.name, storage.data(), variable.bytes, true, true);
+    buffers.back().storage = std::move(storage);
+  }
+}
+
+void Grid::validate() const {
+  auto require = [](bool condition, const std::string& message) {
+    if (!condition) throw InputError(message);
+  };
+  auto [grid, block, cluster, dynamic_bytes] = shape;
+  auto within = [](Dim3 d, Dim3 most) { return d.x - 1 < most.x && d.y - 1 < most.y && d.z - 1 < most.z; };
+  require(within(block, {1024, 1024, 64}) && block.count() <= kMaxBlockThreads,
+          cat("a block of ", block.text(), " threads is not valid: it takes 1 to 1024 threads, at most 64 along z"));
+  require(within(grid, {0x7FFFFFFF, 65535, 65535}),
+          cat("a grid of ", grid.text(), " blocks is not valid: the extents go from 1 to (2147483647, 65535, 65535)"));
+  require(within(cluster, {16, 16, 16}) && cluster.count() <= kMaxClusterBlocks,
+          cat("a cluster of ", cluster.text(), " blocks is not valid: it takes 1 to 16 blocks"));
+  require(grid.x % cluster.x == 0 && grid.y % cluster.y == 0 && grid.z % cluster.z == 0,
+          cat("the grid ", grid.text(), " is not a multiple of the cluster ", cluster.text()));
+  for (auto [name, given] : {std::pair{".reqntid", block}, std::pair{".reqnctapercluster", cluster}})
+    if (auto fixed = program.directives.find(name); fixed != program.directives.end())
+      require(dim3_of(fixed->second).text() == given.text(),
+              cat("the kernel declares ", name, " ", dim3_of(fixed->second).text(), " but is launched with ", given.text()));
+  require(block.count() <= program.directive(".maxntid").value_or(kMaxBlockThreads),
+          cat("a block of ", block.count(), " threads exceeds the kernel's .maxntid"));
+  u64 shared = u64{program.dynamic_shared_start} - kSharedStart + dynamic_bytes;
+  u32 limit = device_for(program.architecture).shared_bytes;
+  require(shared <= limit, cat("the kernel needs ", shared, " bytes of shared memory; the limit is ", limit));
+}
+
+u64 Grid::add_buffer(std::string name, void* data, u64 bytes, bool writable, bool defined) {
+  if (bytes >= kBufferStart) throw InputError(cat(name, " has ", bytes, " bytes; the limit is ", kBufferStart - 1));
+  Memory& memory = buffers.emplace_back();
+  memory.name = std::move(name);
+  memory.data = static_cast<u8*>(data);
+  memory.size = bytes;
+  memory.writable = writable;
+  if (!defined && bytes) std::memset(data, kPoison, bytes);
+  if (!defined && options.check) memory.undefined.assign(bytes, 1);
+  return buffer_address(buffers.size() - 1);
+}
+
+void Grid::set_parameter(size_t index, const void* data, size_t bytes) {
+  const Parameter& parameter = program.kernel().parameters.at(index);
+  if (parameter.bytes != bytes)
+    throw InputError(cat("argument ", index, " has ", bytes, " bytes, but the parameter `", parameter.name, "` has ", parameter.bytes));
+  if (bytes) std::memcpy(parameters.data + parameter.offset, data, bytes);
+}
+
+std::optional<u64> Grid::claim_cluster() {
+  u64 index = next_cluster_++;
+  return index < shape.grid.count() / shape.cluster.count() ? std::optional(index) : std::nullopt;
+}
+
+Dim3 Grid::first_block_of(u64 cluster) const {
+  Dim3 size = shape.cluster;
+  Dim3 at = Dim3{shape.grid.x / size.x, shape.grid.y / size.y, shape.grid.z / size.z}.unravel(cluster);
+  return {at.x * size.x, at.y * size.y, at.z * size.z};
+}
+
+// Clusters before a failed one run on, so that the same failure is reported whatever the threads' timing.
+void Grid::stop_if_asked(u64 cluster) const {
+  if (cluster > failed_cluster_ || (options.interrupt && *options.interrupt)) throw Interrupted{};
+}
+
+void Grid::record_failure(u64 cluster, std::exception_ptr failure) {
+  std::lock_guard lock(mutex_);
+  if (cluster >= failed_cluster_) return;
+  failed_cluster_ = cluster;
+  failure_ = failure;
+}
+
+// Registers are left out, because only ptxas knows how many a kernel takes.
+u64 Grid::resident_clusters() const {
+  u64 shared = program.dynamic_shared_start + shape.dynamic_shared_bytes;
+  u64 by_memory = (device_for(program.architecture).shared_bytes + kSharedStart) / shared;
+  u64 blocks = std::min({u64{32}, 2048 / round_up(shape.block.count(), kLanes), by_memory});
+  return multiprocessors * blocks / shape.cluster.count();
+}
+
+// Runs clusters until none are left. Another joins the resident ones only when those cannot finish by themselves.
+void Grid::work(u64 capacity) {
+  DefaultFloatEnvironment environment;
+  std::vector<std::unique_ptr<Cluster>> resident;
+  u64 progress = 0, futile = 0, current = 0;
+  try {
+    while (true) {
+      std::optional<u64> index = resident.size() < capacity ? claim_cluster() : std::nullopt;
+      if (index) resident.push_back(std::make_unique<Cluster>(*this, current = *index, progress));
+      if (resident.empty()) return;
+      u64 before = progress;
+      bool stalled = true;
+      // While clusters are being admitted only the newest runs, or each admission would cost a round of all.
+      for (size_t i = index ? resident.size() - 1 : 0; i < resident.size(); ++i) {
+        current = resident[i]->index;
+        Cluster::State state = resident[i]->run();
+        stalled &= state == Cluster::State::stalled;
+        if (state != Cluster::State::finished) continue;
+        steps_ += resident[i]->steps;
+        resident.erase(resident.begin() + i--);
+      }
+      if (progress != before) futile = 0;
+      if (index || !stalled || progress != before) continue;
+      if ((futile += resident.size()) > kFutileWakeups + 16 * resident.size())
+        report_deadlock(resident, next_cluster_ < shape.grid.count() / shape.cluster.count() && capacity > 1);
+      for (auto& cluster : resident) cluster->wake_pollers();
+    }
+  } catch (...) {
+    record_failure(current, std::current_exception());
+  }
+}
+
+void Grid::run() {
+  // Blocks that communicate share one thread, which keeps atomics and their checking reproducible.
+  u64 clusters = shape.grid.count() / shape.cluster.count();
+  u64 threads = program.communicates ? 1 : std::min<u64>(clusters, options.threads ? options.threads : available_cores());
+  u64 capacity = program.communicates ? resident_clusters() : 1;
+  {
+    std::vector<std::jthread> helpers;
+    for (u64 i = 1; i < threads; ++i) helpers.emplace_back([&] { work(capacity); });
+    work(capacity);
+  }
+  report.steps = steps_;
+  try {
+    if (failure_) std::rethrow_exception(failure_);
+  } catch (Fault& fault) {
+    report.add_fault(std::move(fault.finding));
+  }
+}
+
+}  // namespace sim

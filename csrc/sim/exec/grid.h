@@ -1,0 +1,68 @@
+// One launch: its buffers, its options, and the scheduling of its clusters.
+#pragma once
+
+#include "sim/exec/observer.h"
+#include "sim/exec/report.h"
+
+namespace sim {
+
+class Cluster;
+
+struct Dim3 {
+  u32 x = 1, y = 1, z = 1;
+  u64 count() const { return u64{x} * y * z; }
+  Dim3 unravel(u64 index) const { return {u32(index % x), u32(index / x % y), u32(index / x / y)}; }
+  std::string text() const { return cat("(", x, ", ", y, ", ", z, ")"); }
+};
+
+struct Options {
+  bool check = true;
+  // Seed 0 runs warps in turn and finishes asynchronous work as late as possible. Others draw both at random.
+  u64 seed = 0;
+  u64 step_limit = u64{1} << 32;  // Warp instructions of one cluster.
+  u32 threads = 0;                // 0 for one on each core.
+  const std::atomic<bool>* interrupt = nullptr;
+};
+
+struct Shape {
+  Dim3 grid, block, cluster;  // The grid counts blocks.
+  u32 dynamic_shared_bytes = 0;
+};
+
+class Grid {
+ public:
+  // Throws InputError if the kernel cannot be launched in this shape.
+  Grid(const Program& program, const Shape& shape, const Options& options);
+
+  // Returns the buffer's simulated address. Unless `defined`, its contents are poisoned.
+  u64 add_buffer(std::string name, void* data, u64 bytes, bool writable, bool defined);
+  void set_parameter(size_t index, const void* data, size_t bytes);
+  // Faults end up in `report`. Throws Interrupted.
+  void run();
+
+  // Takes the next cluster that has not started, which will then never start by itself.
+  std::optional<u64> claim_cluster();
+  Dim3 first_block_of(u64 cluster) const;
+  void stop_if_asked(u64 cluster) const;
+
+  const Program& program;
+  Shape shape;
+  const Options options;
+  u32 multiprocessors = 0;
+  std::deque<Memory> buffers;
+  Memory parameters, constants;
+  Report report;
+
+ private:
+  void validate() const;
+  u64 resident_clusters() const;
+  void work(u64 capacity);
+  void record_failure(u64 cluster, std::exception_ptr failure);
+
+  std::atomic<u64> next_cluster_ = 0, steps_ = 0;
+  std::mutex mutex_;
+  std::atomic<u64> failed_cluster_ = ~u64{0};
+  std::exception_ptr failure_;
+};
+
+}  // namespace sim

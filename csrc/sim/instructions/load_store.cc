@@ -1,0 +1,169 @@
+// Loads, stores, atomics and fences (PTX ISA 9.7.9.8-18 and 9.7.13.4-6).
+#include "sim/exec/linker.h"
+#include "sim/instructions/memory_values.h"
+
+namespace sim {
+namespace {
+
+// The address of an access, with what its qualifiers say about ordering.
+struct Target {
+  Target(Decoder& d, size_t index, Ordering fallback = {}) : ordering(d.ordering(fallback)) {
+    Space space = d.space();
+    address = d.address(index, space);
+    // A device function's parameters are on its stack, and so is an address that was taken of one.
+    if (address.space == Space::param && d.linker.routine().entry != 0) address.space = Space::local;
+    d.ignore_cache_hints();
+    if (strong() && (space == Space::generic || space == Space::global)) d.communicates();
+  }
+  bool strong() const { return ordering.scope != Scope::none; }
+
+  void resolve(Warp& warp, Mask lanes, u32 bytes, bool write, Place* places) const {
+    for (int lane : Lanes{lanes}) places[lane] = warp.resolve(address, lane, bytes, bytes, write);
+    if (warp.observer) warp.observer->request(warp, lanes, places, bytes);
+  }
+
+  Ordering ordering;
+  Address address;
+};
+
+void decode_load(Decoder& d) {
+  Values values = decode_loaded_values(d, 0);
+  Target target(d, 1);
+  d.run([=, bytes = values.bytes()](Warp& warp, Mask lanes) {
+    Place places[kLanes];
+    target.resolve(warp, lanes, bytes, false, places);
+    for (int lane : Lanes{lanes}) {
+      warp.observe(lane_bit(lane), {Access::read, target.ordering.scope}, places[lane], bytes);
+      values.from_bytes(warp, lane, places[lane].data());
+      if (target.strong() && warp.observer)
+        warp.observer->acquire_through(warp, places[lane], target.ordering.scope, target.ordering.acquire);
+    }
+    values.mark_loaded(warp, lanes, places);
+    if (target.strong()) note_strong_read(warp, lanes, places, bytes);
+  });
+}
+
+void decode_store(Decoder& d) {
+  Values values = decode_stored_values(d, 1);
+  Target target(d, 0);
+  d.run([=, bytes = values.bytes()](Warp& warp, Mask lanes) {
+    Place places[kLanes];
+    target.resolve(warp, lanes, bytes, true, places);
+    bool changed = false;
+    for (int lane : Lanes{lanes}) {
+      u8 data[kMaxAccessBytes];
+      values.to_bytes(warp, lane, data);
+      warp.observe(lane_bit(lane), {.kind = Access::write, .scope = target.ordering.scope, .value = data}, places[lane], bytes);
+      changed = changed || std::memcmp(places[lane].data(), data, bytes);
+      std::memcpy(places[lane].data(), data, bytes);
+      if (target.strong() && warp.observer)
+        warp.observer->release_through(warp, places[lane], target.ordering.scope, target.ordering.release, false);
+    }
+    values.mark_stored(warp, lanes, places);
+    if (changed) warp.cluster.made_progress();
+  });
+}
+
+void decode_atomic(Decoder& d) {
+  bool returns = d.name() == "atom";
+  Reduction::Op op = Reduction::decode_op(d);
+  size_t first = returns ? 2 : 1;
+  Values operand = decode_stored_values(d, first + (op == Reduction::compare_and_swap));
+  int count = operand.registers.size();
+  Values expected{operand.type, op == Reduction::compare_and_swap ? d.sources(first, operand.type, count) : std::vector<Operand>()};
+  bool discards = !returns || d.term(0).name == "_";
+  Values old{operand.type, discards ? std::vector<Operand>() : d.dests(0, operand.type, count)};
+  Target target(d, first - 1, {.scope = Scope::gpu});
+  d.run([=, bytes = operand.bytes()](Warp& warp, Mask lanes) {
+    Place places[kLanes];
+    target.resolve(warp, lanes, bytes, true, places);
+    old.mark_loaded(warp, lanes, places);
+    bool changed = false;
+    for (int lane : Lanes{lanes}) {
+      Place place = places[lane];
+      u8 data[kMaxAccessBytes], wanted[kMaxAccessBytes], before[kMaxAccessBytes];
+      operand.to_bytes(warp, lane, data);
+      expected.to_bytes(warp, lane, wanted);
+      std::memcpy(before, place.data(), bytes);
+      if (warp.observer) {
+        if (op != Reduction::exchange && place.is_undefined(bytes))
+          UndefinedValues::report(warp, nullptr, cat("is updated in ", describe(place, bytes)));
+        warp.observer->acquire_through(warp, place, target.ordering.scope, target.ordering.acquire);
+        warp.observe(lane_bit(lane), {Access::update, target.ordering.scope}, place, bytes);
+        warp.observer->release_through(warp, place, target.ordering.scope, target.ordering.release, true);
+      }
+      Reduction{op, operand.type}.apply(place, data, bytes, expected.registers.empty() ? nullptr : wanted);
+      old.from_bytes(warp, lane, before);
+      changed = changed || std::memcmp(before, place.data(), bytes);
+    }
+    operand.mark_stored(warp, lanes, places);
+    if (changed) warp.cluster.made_progress();
+    else if (!discards) note_strong_read(warp, lanes, places, bytes);
+  });
+}
+
+void decode_fence(Decoder& d) {
+  d.ignore({"mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"});
+  d.flag("gl");
+  Ordering ordering = d.ordering({true, true, Scope::gpu});
+  d.run([=](Warp& warp, Mask) {
+    if (warp.observer) warp.observer->fence(warp, ordering.scope, ordering.acquire, ordering.release);
+  });
+}
+
+void decode_proxy_fence(Decoder& d) {
+  bool asynchronous = d.required_choice({"async", "async::generic", "alias", "tensormap::generic"}) < 2;
+  Space space = d.with_prefix("sync_restrict::") ? Space::shared : d.space();
+  d.ordering();
+  if (d.operand_count()) d.address(0, Space::generic), d.immediate(1);
+  d.run([=](Warp& warp, Mask) {
+    if (asynchronous && warp.observer) warp.observer->proxy_fence(warp, space);
+  });
+}
+
+// Hints to the caches change no value, and a bad address in one does not fault.
+void decode_hint(Decoder& d) {
+  d.ignore({"L1", "L2", "tensormap"});
+  d.ignore_cache_hints();
+  d.address(0, d.space());
+  if (d.operand_count() > 1) d.source(1, Type::u32);
+  d.run([](Warp&, Mask) {});
+}
+
+void decode_create_policy(Decoder& d) {
+  d.ignore({"fractional", "range", "cvt", "L2", "global"});
+  d.ignore_cache_hints();
+  Operand out = d.dest(0, d.type({Type::b64}));
+  d.term(d.operand_count() - 1);
+  d.run([=](Warp& warp, Mask lanes) {
+    for (int lane : Lanes{lanes}) warp.set(out, lane, 0);
+  });
+}
+
+void decode_bulk_zero(Decoder& d) {
+  d.flag("weak");
+  Address address = d.address(0, d.space());
+  Operand size = d.steering(1, Type::u32);
+  d.require(d.immediate(2) == 0, "the value must be 0");
+  d.run([=](Warp& warp, Mask lanes) {
+    for (int lane : Lanes{lanes}) {
+      u64 bytes = warp.get(size, lane);
+      Place place = warp.resolve(address, lane, bytes, 8, true);
+      warp.observe(lane_bit(lane), {Access::write}, place, bytes);
+      std::fill_n(place.data(), bytes, 0);
+      place.set_undefined(bytes, false);
+    }
+  });
+}
+
+const Opcodes kOpcodes = {
+    {"ld", decode_load},        {"ldu", decode_load},          {"st", decode_store},
+    {"st.bulk", decode_bulk_zero}, {"atom", decode_atomic},    {"red", decode_atomic},
+    {"fence", decode_fence},    {"membar", decode_fence},      {"fence.proxy", decode_proxy_fence},
+    {"membar.proxy", decode_proxy_fence}, {"prefetch", decode_hint}, {"prefetchu", decode_hint},
+    {"applypriority", decode_hint}, {"discard", decode_hint},  {"cp.async.bulk.prefetch", decode_hint},
+    {"createpolicy", decode_create_policy},
+};
+
+}  // namespace
+}  // namespace sim

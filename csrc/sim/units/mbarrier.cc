@@ -1,0 +1,222 @@
+#include "sim/units/mbarrier.h"
+
+#include "sim/instructions/memory_values.h"
+
+namespace sim {
+namespace {
+
+constexpr s64 kMaxCount = (1 << 20) - 1;
+
+struct MBarriers {
+  std::unordered_map<u64, MBarrier> by_offset;
+};
+
+MBarrier& slot_at(Warp& warp, Space space, u64 address, int lane, Access::Kind kind) {
+  Place place = warp.resolve(space, address, 8, 8, true, lane);
+  if (place.memory->space != Space::shared)
+    warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " is given ", describe(place, 8), ", but mbarriers live in shared memory."));
+  warp.observe(lane_bit(lane), {kind, kind == Access::read ? Scope::cluster : Scope::none}, place, 8);
+  MBarrier& barrier = place.memory->owner->attachments.get<MBarriers>().by_offset[place.offset];
+  barrier.place = place;
+  return barrier;
+}
+
+void decode_init(Decoder& d) {
+  d.type({Type::b64});
+  Address address = d.address(0, d.space());
+  Operand count = d.steering(1, Type::u32);
+  d.run([=](Warp& warp, Mask lanes) {
+    for (int lane : Lanes{lanes}) {
+      MBarrier& barrier = slot_at(warp, address.space, warp.address_of(address, lane), lane, Access::write);
+      barrier.expected = barrier.pending = warp.get(count, lane);
+      if (barrier.expected < 1 || barrier.expected > kMaxCount)
+        warp.fault(Kind::barrier_misuse, cat("an mbarrier expects 1 to ", kMaxCount, " arrivals, not ", barrier.expected, "."));
+      barrier.valid = true;
+      barrier.first_phase = barrier.awaited_phase = barrier.phase;
+      barrier.bytes_expected = barrier.bytes_received = 0;
+      barrier.initialized_at = warp.instruction;
+    }
+    warp.cluster.made_progress();
+  });
+}
+
+void decode_invalidate(Decoder& d) {
+  d.type({Type::b64});
+  d.run([address = d.address(0, d.space())](Warp& warp, Mask lanes) {
+    for (int lane : Lanes{lanes}) slot_at(warp, address.space, warp.address_of(address, lane), lane, Access::read).valid = false;
+  });
+}
+
+void decode_bytes(Decoder& d) {
+  d.ordering();
+  d.type({Type::b64});
+  Address address = d.address(0, d.space());
+  Operand bytes = d.steering(1, Type::u32);
+  d.run([=, expects = d.name().ends_with("expect_tx")](Warp& warp, Mask lanes) {
+    for (int lane : Lanes{lanes}) {
+      MBarrier& barrier = MBarrier::at(warp, address, lane);
+      expects ? barrier.expect_bytes(warp, warp.get(bytes, lane)) : barrier.complete_bytes(warp, warp.get(bytes, lane));
+    }
+  });
+}
+
+// The state that an arrival returns holds the phase in its low half and the pending count in its high half.
+void decode_arrive(Decoder& d) {
+  bool drops = d.name().ends_with("drop"), with_bytes = d.flag("expect_tx"), must_not_complete = d.flag("noComplete");
+  Ordering ordering = d.ordering({.release = true});
+  Operand state = d.dest(0, d.type({Type::b64}));
+  Address address = d.address(1, d.space());
+  Operand amount = d.operand_count() > 2 ? d.steering(2, Type::u32) : d.constant(1, 32);
+  d.run([=](Warp& warp, Mask lanes) {
+    const MBarrier* released = nullptr;
+    for (int lane : Lanes{lanes}) {
+      MBarrier& barrier = MBarrier::at(warp, address, lane);
+      u64 count = with_bytes ? 1 : warp.get(amount, lane);
+      u32 phase = barrier.phase;
+      if (with_bytes) barrier.expect_bytes(warp, warp.get(amount, lane));
+      warp.set(state, lane, u64(barrier.pending) << 32 | phase);
+      if (warp.observer && std::exchange(released, &barrier) != &barrier) warp.observer->release(warp, barrier.clock, ordering.release);
+      if (drops) barrier.expected -= count;
+      barrier.arrive(warp, count);
+      if (must_not_complete && barrier.phase != phase)
+        warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " completes a phase of ", barrier.name(), "."));
+    }
+  });
+}
+
+void decode_wait(Decoder& d) {
+  bool by_parity = d.flag("parity");
+  Ordering ordering = d.ordering({.acquire = true});
+  d.type({Type::b64});
+  Operand out = d.dest(0, Type::pred), wanted = d.steering(2, by_parity ? Type::u32 : Type::b64);
+  Address address = d.address(1, d.space());
+  if (d.operand_count() > 3) d.source(3, Type::u32);
+  d.run([=](Warp& warp, Mask lanes) {
+    Mask passed = 0;
+    MBarrier *barrier = nullptr, *blocking = nullptr;
+    u64 last_address = 0, blocked_parity = 0;
+    bool acquired = false;
+    for (int lane : Lanes{lanes}) {
+      if (u64 at = warp.address_of(address, lane); std::exchange(last_address, at) != at || !barrier)
+        barrier = &MBarrier::at(warp, address, lane), acquired = false;
+      u64 parity = (warp.get(wanted, lane) - (by_parity ? 0 : barrier->first_phase)) & 1;
+      if (((barrier->phase - barrier->first_phase) & 1) == parity) {
+        blocking = barrier, blocked_parity = parity;
+        continue;
+      }
+      passed |= lane_bit(lane);
+      barrier->awaited_phase = barrier->phase;
+      barrier->last_wait = warp.instruction;
+      if (warp.observer && !std::exchange(acquired, true)) warp.observer->acquire(warp, barrier->completed, ordering.acquire);
+    }
+    warp.set_predicate(out, lanes, passed);
+    if (!blocking) return;
+    warp.poll_failed(lanes & ~passed, Wait::barrier, [=] {
+      return cat("for parity ", blocked_parity, " of ", blocking->name(), ", ", blocking->state());
+    });
+  });
+}
+
+void decode_pending_count(Decoder& d) {
+  Operand out = d.dest(0, Type::u32), state = d.source(1, d.type({Type::b64}));
+  d.run([=](Warp& warp, Mask lanes) {
+    for (int lane : Lanes{lanes}) warp.set(out, lane, warp.get(state, lane) >> 32);
+  });
+}
+
+// st.async and red.async (PTX ISA 9.7.9.12 and 9.7.13.7).
+void decode_remote_store(Decoder& d) {
+  Reduction::Op op = d.name() == "red.async" ? Reduction::decode_op(d) : Reduction::exchange;
+  d.ordering();
+  d.flag("mbarrier::complete_tx::bytes");
+  Space space = d.space();
+  Values values = decode_stored_values(d, 1);
+  Address address = d.address(0, space), signal = d.address(2, space);
+  d.run([=, bytes = values.bytes()](Warp& warp, Mask lanes) {
+    Place places[kLanes];
+    for (int lane : Lanes{lanes}) {
+      Place place = places[lane] = warp.resolve(address, lane, bytes, bytes, true);
+      MBarrier& barrier = MBarrier::at(warp, signal, lane);
+      Access access = barrier.transfer(op == Reduction::exchange ? Access::write : Access::update, false);
+      if (access.kind == Access::update) access.scope = Scope::cluster;
+      warp.observe(lane_bit(lane), access, place, bytes);
+      std::array<u8, kMaxAccessBytes> data;
+      values.to_bytes(warp, lane, data.data());
+      barrier.post_transfer(warp, bytes, [=, type = values.type] { Reduction{op, type}.apply(place, data.data(), bytes); });
+    }
+    values.mark_stored(warp, lanes, places);
+  });
+}
+
+const Opcodes kOpcodes = {
+    {"mbarrier.init", decode_init},        {"mbarrier.inval", decode_invalidate},
+    {"mbarrier.expect_tx", decode_bytes},  {"mbarrier.complete_tx", decode_bytes},
+    {"mbarrier.arrive", decode_arrive},    {"mbarrier.arrive_drop", decode_arrive},
+    {"mbarrier.test_wait", decode_wait},   {"mbarrier.try_wait", decode_wait},
+    {"mbarrier.pending_count", decode_pending_count},
+    {"st.async", decode_remote_store},     {"red.async", decode_remote_store},
+};
+
+}  // namespace
+
+MBarrier& MBarrier::at(Warp& warp, Space space, u64 address, int lane) {
+  MBarrier& barrier = slot_at(warp, space, address, lane, Access::read);
+  if (!barrier.valid)
+    warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " by ", warp.name(lane_bit(lane)), " uses ", barrier.name(),
+                                         ", which is not initialized. Initialize it, then synchronize with every thread that uses it."));
+  return barrier;
+}
+
+std::string MBarrier::name() const { return cat("the mbarrier at byte ", place.offset - kSharedStart, " of ", place.memory->name); }
+
+std::string MBarrier::state() const {
+  return cat("whose phase ", phase - first_phase, " has received ", expected - pending, " of ", expected, " arrivals and ",
+             bytes_received, " of ", bytes_expected, " bytes");
+}
+
+void MBarrier::advance(Warp& warp) {
+  if (pending || bytes_expected != bytes_received) return;
+  ++phase;
+  pending = expected;
+  bytes_expected = bytes_received = 0;
+  warp.cluster.made_progress();
+  if (!warp.observer) return;
+  warp.observer->learn(clock, timeline, phase);
+  completed = clock;
+}
+
+void MBarrier::arrive(Warp& warp, u64 count) {
+  if (s64(count) > pending)
+    warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " by ", warp.name(), " arrives ", count, " more on ", name(), ", ", state(),
+                                         ". Check the arrival count, and that each phase is waited for."), last_arrival);
+  pending -= count;
+  last_arrival = warp.instruction;
+  advance(warp);
+}
+
+void MBarrier::expect_bytes(Warp& warp, s64 bytes) {
+  bytes_expected += bytes;
+  if (bytes_expected - bytes_received > kMaxCount)
+    warp.fault(Kind::barrier_misuse, cat(name(), " would expect ", bytes_expected - bytes_received, " bytes; the limit is ", kMaxCount, "."));
+  advance(warp);
+}
+
+void MBarrier::complete_bytes(Warp& warp, s64 bytes) {
+  bytes_received += bytes;
+  advance(warp);
+}
+
+void MBarrier::post_transfer(Warp& warp, s64 bytes, std::function<void()> move) {
+  if (warp.observer) warp.observer->release(warp, clock, false);
+  warp.cluster.post(warp, [=, this, &warp, issued_in = phase] {
+    if (phase != issued_in)
+      warp.hazard(Kind::barrier_misuse, last_arrival, [&] {
+        return cat(warp.opcode(), " was issued in phase ", issued_in - first_phase, " of ", name(),
+                   ", which completed without its ", bytes, " bytes. Expect the bytes of every copy before the last arrival.");
+      });
+    move();
+    complete_bytes(warp, bytes);
+  });
+}
+
+}  // namespace sim

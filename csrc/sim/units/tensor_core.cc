@@ -1,0 +1,109 @@
+#include "sim/units/tensor_core.h"
+
+#include "sim/instructions/reals.h"
+
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDEST_VECTORS
+#endif
+
+namespace sim {
+namespace {
+
+template <Type type>
+const float* values_of() {
+  static const std::vector<float> table = [] {
+    std::vector<float> values;
+    for (u32 bits = 0; bits < 1u << bits_of(type); ++bits) values.push_back(real_value(bits, type));
+    return values;
+  }();
+  return table.data();
+}
+
+}  // namespace
+
+void unpack_elements(const u8* bytes, Type type, int count, float* out) {
+  auto each = [&](auto element, auto convert) {
+    for (int i = 0; i < count; ++i) std::memcpy(&element, bytes + i * sizeof element, sizeof element), out[i] = convert(element);
+  };
+  auto look_up = [](const float* table) { return [=](u32 bits) { return table[bits]; }; };
+  switch (type) {
+    case Type::bf16: return each(u16{}, [](u32 bits) { return std::bit_cast<float>(bits << 16); });
+    case Type::tf32: return each(u32{}, [](u32 bits) { return std::bit_cast<float>(bits & ~0x1FFFu); });
+    case Type::f16: return each(u16{}, look_up(values_of<Type::f16>()));
+    case Type::e4m3: return each(u8{}, look_up(values_of<Type::e4m3>()));
+    case Type::e5m2: return each(u8{}, look_up(values_of<Type::e5m2>()));
+    default:
+      for (int i = 0, bits = bits_of(type); i < count; ++i) {
+        u64 raw = bytes[i * bits / 8] >> i * bits % 8;
+        out[i] = is_real(type) ? real_value(raw, type) : s64(extend(raw, type));
+      }
+  }
+}
+
+WIDEST_VECTORS
+void multiply_tile(const float* a, const float* b, int columns, int depth, int n_stride, int k_stride, float* out) {
+  using Eight = float __attribute__((vector_size(32), aligned(4)));
+  for (int n = 0; n < columns; n += 4) {
+    Eight sums[4][2] = {};
+    for (int k = 0; k < depth; ++k) {
+      const Eight* column = reinterpret_cast<const Eight*>(a + k * kTileRows);
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        float factor = b[(n + j) * n_stride + k * k_stride];
+        sums[j][0] += column[0] * factor;
+        sums[j][1] += column[1] * factor;
+      }
+    }
+    std::memcpy(out + n * kTileRows, sums, sizeof sums);
+  }
+}
+
+void unpack_a_fragment(const u32* words, int registers, Type type, float* a) {
+  int per_word = 32 / bits_of(type);
+  float values[kLanes * 32];
+  for (int r = 0; r < registers; ++r) {
+    unpack_elements(reinterpret_cast<const u8*>(words + r * kLanes), type, kLanes * per_word, values);
+    for (int row = 0; row < 8; ++row)
+      for (int k = 0; k < 4 * per_word; ++k) a[(r / 2 * 4 * per_word + k) * kTileRows + r % 2 * 8 + row] = values[row * 4 * per_word + k];
+  }
+}
+
+void accumulate_fragment(const float* sums, int rows, int columns, Type type, bool saturate, u32* words) {
+  for (int element = 0; element < rows * columns / kLanes; ++element) {
+    int pair = element / 2, halves = rows / 8;
+    const float* first = sums + (pair / halves * 8 + element % 2) * kTileRows + pair % halves * 8;
+    auto sum = [&](int lane) { return first[lane % 4 * 2 * kTileRows + lane / 4]; };
+    u32* word = words + (type == Type::f16 ? pair : element) * kLanes;
+    if (type == Type::f32) {
+      for (int lane = 0; lane < kLanes; ++lane) reinterpret_cast<float*>(word)[lane] += sum(lane);
+    } else if (type == Type::f16) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        u16& half = reinterpret_cast<u16*>(word + lane)[element % 2];
+        half = real_bits(real_value(half, type) + sum(lane), type);
+      }
+    } else {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        s64 total = s32(word[lane]) + s64(sum(lane));
+        word[lane] = saturate ? std::clamp<s64>(total, INT32_MIN, INT32_MAX) : total;
+      }
+    }
+  }
+}
+
+void UndefinedLines::add_a_register(int index, Mask undefined) {
+  for (int lane : Lanes{undefined}) rows |= 1 << (index % 2 * 8 + lane / 4);
+}
+
+Mask UndefinedLines::in_accumulator(int index, int rows_in_tile, Type type) const {
+  int pair = type == Type::f16 ? index : index / 2, halves = rows_in_tile / 8;
+  u32 bad_rows = rows >> pair % halves * 8, bad_columns = columns[pair / halves];
+  bad_columns = type == Type::f16 ? bad_columns & bad_columns >> 1 : bad_columns >> index % 2;
+  Mask lanes = 0;
+  for (int lane = 0; (bad_rows || bad_columns) && lane < kLanes; ++lane)
+    lanes |= ((bad_rows >> lane / 4 | bad_columns >> lane % 4 * 2) & 1) << lane;
+  return lanes;
+}
+
+}  // namespace sim

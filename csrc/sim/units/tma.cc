@@ -1,0 +1,250 @@
+// Bulk copies and reductions, plain and tensor (PTX ISA 9.7.9.25.4 and 9.7.9.25.5).
+#include "sim/instructions/memory_values.h"
+#include "sim/instructions/reals.h"
+#include "sim/units/mbarrier.h"
+#include "sim/units/tensor_map.h"
+
+namespace sim {
+namespace {
+
+// Stores finish in two steps that can be waited for apart: reading shared memory, and writing global memory.
+struct StoreReads {
+  GroupQueue queue{"Commit the store and wait for it with cp.async.bulk.wait_group first."};
+  bool checked_at_exit = false;
+};
+struct StoreWrites {
+  GroupQueue queue{"Commit the store and wait for it with cp.async.bulk.wait_group, without .read, first."};
+};
+
+// A copy as contiguous stretches. The local side is shared memory; the far side has no memory where it is out of bounds.
+struct Stretch {
+  u32 local, bytes;
+  Place far;
+};
+
+struct Transfer {
+  std::vector<Stretch> stretches;
+  u32 extent = 0, data_bytes = 0;
+  u32 swizzle = 0, atom = 16;
+  Type type = Type::b8;
+  u64 fill = 0;
+  bool rounds_to_tf32 = false;
+
+  // Calls f(place in shared memory, offset in the stretch, bytes) for each part that is contiguous after swizzling.
+  template <class F>
+  void for_parts(Place base, const Stretch& stretch, F f) const {
+    for (u32 done = 0, bytes; done < stretch.bytes; done += bytes) {
+      u64 offset = base.offset + stretch.local + done;
+      bytes = swizzle ? std::min<u32>(stretch.bytes - done, 16 - offset % 16) : stretch.bytes;
+      f(Place{base.memory, swizzled(offset, swizzle, atom)}, done, bytes);
+    }
+  }
+
+  void announce(Warp& warp, int lane, Place base, const Access& local, const Access& far) const {
+    if (!warp.observer) return;
+    for (const Stretch& stretch : stretches) {
+      if (stretch.far.memory) warp.observe(lane_bit(lane), far, stretch.far, stretch.bytes);
+      if (!stretch.far.memory && local.kind == Access::read) continue;
+      for_parts(base, stretch, [&](Place place, u32, u32 bytes) { warp.observe(lane_bit(lane), local, place, bytes); });
+    }
+  }
+
+  void load(Place base) const {
+    for (const Stretch& stretch : stretches)
+      for_parts(base, stretch, [&](Place place, u32 done, u32 bytes) {
+        if (stretch.far.memory) copy_bytes(place, stretch.far + done, bytes);
+        else place.set_undefined(bytes, false);
+        for (u32 i = 0; !stretch.far.memory && i < bytes; ++i) place.data()[i] = fill >> (place.offset + i) % 8 * 8;
+        for (u32 i = 0; stretch.far.memory && rounds_to_tf32 && i + 4 <= bytes; i += 4) {
+          u32& word = *reinterpret_cast<u32*>(place.data() + i);
+          word = real_bits(real_value(word, Type::f32), Type::tf32);
+        }
+      });
+  }
+};
+
+class BulkCopy {
+ public:
+  explicit BulkCopy(Decoder& d) : tensor_(d.name().ends_with("tensor")) {
+    Space to = d.space(), from = d.space();
+    signals_ = d.required_choice({"bulk_group", "mbarrier::complete_tx::bytes"});
+    loads_ = from == Space::global;
+    d.require(to != Space::generic && from != Space::generic && signals_ == (to != Space::global), "these state spaces do not go together");
+    local_ = d.address(!loads_, loads_ ? to : from);
+    far_ = d.address(loads_, tensor_ ? Space::generic : loads_ ? from : to);
+    if (d.name().starts_with("cp.reduce")) op_ = Reduction::decode_op(d), d.communicates();
+    size_t next = 2;
+    if (tensor_) decode_coordinates(d);
+    else size_ = d.steering(next++, Type::u32);
+    if (!tensor_ && op_ != Reduction::exchange) type_ = d.type();
+    if (signals_) barrier_ = d.address(next++, to);
+    if (mode_ == BoxMode::im2col && loads_) offsets_ = d.sources(next++, Type::u16, rank_ - 2);
+    if (d.flag("multicast::cluster")) multicast_ = d.steering(next++, Type::u16);
+    paired_ = d.choice({"cta_group::1", "cta_group::2"}) == 1;
+    d.ignore_cache_hints();
+  }
+
+  void operator()(Warp& warp, Mask lanes) const {
+    for (int lane : Lanes{lanes}) {
+      auto transfer = std::make_shared<Transfer>(tensor_ ? plan_tensor(warp, lane) : plan_plain(warp, lane));
+      Place base = warp.resolve(local_, lane, transfer->extent, tensor_ ? 128 : 16, loads_);
+      if (loads_) issue_load(warp, lane, transfer, base);
+      else if (signals_) issue_to_peer(warp, lane, transfer, base);
+      else issue_store(warp, lane, transfer, base);
+    }
+  }
+
+ private:
+  void decode_coordinates(Decoder& d) {
+    rank_ = 1 + d.required_choice({"1d", "2d", "3d", "4d", "5d"});
+    int mode = d.choice({"tile", "tile::gather4", "tile::scatter4", "im2col", "im2col_no_offs"});
+    mode_ = mode < 1 ? BoxMode::tile : mode < 3 ? BoxMode::four_rows : BoxMode::im2col;
+    d.require(mode_ == BoxMode::tile || (mode_ == BoxMode::im2col ? rank_ >= 3 : rank_ == 2), "this mode does not take this rank");
+    const ptx::Term& tensor = d.term(loads_);
+    d.require(tensor.items.size() == 1, "a tensor is written [map, {coordinates}]");
+    coordinates_ = d.sources(tensor.items[0], Type::s32, mode_ == BoxMode::four_rows ? 5 : rank_);
+    for (Operand coordinate : coordinates_)
+      if (!coordinate.constant) d.instruction.steering.push_back(coordinate.slot);
+  }
+
+  Transfer plan_plain(Warp& warp, int lane) const {
+    u32 bytes = warp.get(size_, lane);
+    if (bytes % 16) warp.fault(Kind::misaligned, cat(warp.opcode(), " copies ", bytes, " bytes, which is not a multiple of 16."));
+    return {.stretches = {{0, bytes, warp.resolve(far_, lane, bytes, 16, !loads_)}}, .extent = bytes, .data_bytes = bytes, .type = type_};
+  }
+
+  TensorMap read_map(Warp& warp, int lane) const {
+    TensorMap map;
+    std::memcpy(&map, warp.resolve(far_, lane, sizeof map, 64, false).data(), sizeof map);
+    std::string problem = map.problem();
+    if (problem.empty() && map.rank != rank_) problem = cat("it has ", map.rank, " dimensions");
+    if (problem.empty() && bool(map.im2col) != (mode_ == BoxMode::im2col)) problem = "it was made for another mode";
+    if (problem.empty() && mode_ == BoxMode::four_rows && map.box[1] != 1) problem = "its box must be one row high";
+    if (!problem.empty()) warp.fault(Kind::invalid_operand, cat(warp.opcode(), " cannot use its tensor map: ", problem, "."));
+    return map;
+  }
+
+  Transfer plan_tensor(Warp& warp, int lane) const {
+    TensorMap map = read_map(warp, lane);
+    std::vector<s64> coordinates, offsets;
+    for (Operand coordinate : coordinates_) coordinates.push_back(s32(warp.get(coordinate, lane)));
+    for (Operand offset : offsets_) offsets.push_back(u16(warp.get(offset, lane)));
+    if (coordinates[0] * map.element_bits() % 128)
+      warp.fault(Kind::misaligned, cat(warp.opcode(), " starts at element ", coordinates[0], " of the innermost dimension, which is not a multiple of 16 bytes."));
+    Box box = plan_box(map, mode_, coordinates, offsets);
+    TensorType type = TensorType(map.type);
+    Transfer transfer{{}, box.extent, box.data_bytes, map.swizzle_bytes, map.swizzle_atom_bytes, map.element_type(),
+                      map.nan_fill ? u64{0x7FF77FF77FF77FF7} : 0, type == TensorType::kTfloat32 || type == TensorType::kTfloat32Ftz};
+    for (const BoxRun& run : box.runs)
+      transfer.stretches.push_back({run.offset, run.bytes, run.address ? warp.resolve(Space::global, run.address, run.bytes, 1, !loads_, lane) : Place{}});
+    return transfer;
+  }
+
+  void issue_load(Warp& warp, int lane, std::shared_ptr<Transfer> transfer, Place base) const {
+    MBarrier& named = MBarrier::at(warp, barrier_, lane);
+    u32 own = base.memory->owner->rank, signalled = named.place.memory->owner->rank;
+    if (!multicast_ && (paired_ ? own / 2 != signalled / 2 : own != signalled))
+      warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " copies to ", base.memory->name, " but signals ", named.name(), "."));
+    for (int rank : Lanes{multicast_ ? u16(warp.get(multicast_, lane)) : lane_bit(own)}) {
+      if (size_t(rank) >= warp.cluster.blocks.size())
+        warp.fault(Kind::out_of_bounds, cat(warp.opcode(), " multicasts to block ", rank, " of a cluster of ", warp.cluster.blocks.size(), "."));
+      // With .cta_group::2, the block of each pair that is signalled has the parity of the one that was named.
+      MBarrier& barrier = named.in_block(warp, paired_ ? (rank & ~1) | (signalled & 1) : rank, lane);
+      Place target{&warp.cluster.blocks[rank].shared, base.offset};
+      transfer->announce(warp, lane, target, barrier.transfer(Access::write), barrier.transfer(Access::read));
+      barrier.post_transfer(warp, transfer->data_bytes, [=] { transfer->load(target); });
+    }
+  }
+
+  Access writing(Access access) const {
+    if (op_ != Reduction::exchange) access.kind = Access::update, access.scope = Scope::gpu;
+    return access;
+  }
+
+  void issue_to_peer(Warp& warp, int lane, std::shared_ptr<Transfer> transfer, Place base) const {
+    MBarrier& barrier = MBarrier::at(warp, barrier_, lane);
+    transfer->announce(warp, lane, base, barrier.transfer(Access::read), writing(barrier.transfer(Access::write)));
+    barrier.post_transfer(warp, transfer->data_bytes, [=, op = op_] {
+      for (const Stretch& stretch : transfer->stretches)
+        if (op == Reduction::exchange && stretch.far.memory) copy_bytes(stretch.far, base, stretch.bytes);
+        else if (stretch.far.memory) Reduction{op, transfer->type}.apply(stretch.far, base.data(), stretch.bytes);
+    });
+  }
+
+  void issue_store(Warp& warp, int lane, std::shared_ptr<Transfer> transfer, Place base) const {
+    StoreReads& state = warp.unit<StoreReads>();
+    GroupQueue &reads = state.queue, &writes = warp.unit<StoreWrites>().queue;
+    transfer->announce(warp, lane, base, {Access::read, Scope::none, true, &reads.timeline, reads.next_tick()},
+                       writing({Access::write, Scope::none, true, &writes.timeline, writes.next_tick()}));
+    auto staged = std::make_shared<std::vector<u8>>();
+    reads.push(warp, lane_bit(lane), [=, &warp](Mask) {
+      staged->resize(transfer->extent);
+      for (const Stretch& stretch : transfer->stretches)
+        transfer->for_parts(base, stretch, [&](Place place, u32 done, u32 bytes) {
+          if (stretch.far.memory && place.has_undefined(bytes))
+            UndefinedValues::report(warp, nullptr, cat("goes from ", describe(place, bytes), " to ", stretch.far.memory->name));
+          std::copy_n(place.data(), bytes, staged->data() + stretch.local + done);
+        });
+    });
+    writes.push(warp, lane_bit(lane), [=, &warp, &reads, op = op_, tick = writes.next_tick()](Mask due) {
+      reads.finish_through(warp, tick, due);
+      for (const Stretch& stretch : transfer->stretches) {
+        if (!stretch.far.memory || !stretch.bytes) continue;
+        if (op != Reduction::exchange && stretch.far.has_undefined(stretch.bytes))
+          UndefinedValues::report(warp, nullptr, cat("is updated in ", describe(stretch.far, stretch.bytes)));
+        Reduction{op, transfer->type}.apply(stretch.far, staged->data() + stretch.local, stretch.bytes);
+        stretch.far.set_undefined(stretch.bytes, false);
+      }
+    });
+    if (!std::exchange(state.checked_at_exit, true))
+      warp.block.on_exit.push_back([&reads](Warp& last) {
+        const Instruction* store = reads.unawaited();
+        if (!store) return;
+        last.hazard(Kind::in_flight, store, [&] {
+          return cat(last.block.name(), " exits while ", last.cite(*store), " may still be reading its shared memory. ", reads.timeline.advice);
+        });
+      });
+  }
+
+  bool tensor_, loads_, signals_, paired_;
+  int rank_ = 0;
+  BoxMode mode_ = BoxMode::tile;
+  Reduction::Op op_ = Reduction::exchange;
+  Type type_ = Type::b8;
+  Address local_, far_, barrier_;
+  Operand size_, multicast_;
+  std::vector<Operand> coordinates_, offsets_;
+};
+
+void decode_copy(Decoder& d) { d.run(BulkCopy(d)); }
+
+void decode_commit(Decoder& d) {
+  d.run([](Warp& warp, Mask lanes) {
+    warp.unit<StoreReads>().queue.commit(lanes);
+    warp.unit<StoreWrites>().queue.commit(lanes);
+  });
+}
+
+void decode_wait(Decoder& d) {
+  d.run([only_reads = d.flag("read"), pending = d.immediate(0)](Warp& warp, Mask lanes) {
+    warp.unit<StoreReads>().queue.wait(warp, lanes, pending);
+    if (!only_reads) warp.unit<StoreWrites>().queue.wait(warp, lanes, pending);
+  });
+}
+
+void decode_prefetch(Decoder& d) {
+  d.ignore({"1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "tile::gather4", "im2col", "L2::cache_hint"});
+  Address map = d.address(0, Space::generic);
+  d.term(d.operand_count() - 1);
+  d.run([=](Warp& warp, Mask lanes) { warp.resolve(map, first_lane(lanes), sizeof(TensorMap), 64, false); });
+}
+
+const Opcodes kOpcodes = {
+    {"cp.async.bulk", decode_copy},                {"cp.async.bulk.tensor", decode_copy},
+    {"cp.reduce.async.bulk", decode_copy},         {"cp.reduce.async.bulk.tensor", decode_copy},
+    {"cp.async.bulk.commit_group", decode_commit}, {"cp.async.bulk.wait_group", decode_wait},
+    {"cp.async.bulk.prefetch.tensor", decode_prefetch},
+};
+
+}  // namespace
+}  // namespace sim

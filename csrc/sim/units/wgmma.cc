@@ -1,0 +1,203 @@
+// Hopper's warpgroup matrix multiply (PTX ISA 9.7.15). Each warp computes its own 16 rows, when it waits for them.
+#include "sim/exec/decoder.h"
+#include "sim/units/tensor_core.h"
+#include "sim/units/tensor_map.h"
+
+namespace sim {
+namespace {
+
+constexpr int kMaxColumns = 256, kMaxDepth = 256, kChunkBytes = 16;
+
+// The 32 bytes of k that an instruction takes from some rows of a matrix in shared memory, as 16-byte chunks.
+struct SharedOperand {
+  SharedOperand() = default;
+  // K-major chunks are listed [row][2]. MN-major ones are listed [k][rows / 8], and have 16-bit elements.
+  SharedOperand(Warp& warp, u64 descriptor, int first_row, int rows, bool mn_major) : rows(rows), mn_major(mn_major) {
+    constexpr u32 kSpans[] = {16, 128, 64, 32};
+    u32 start = bit_field(descriptor, 0, 14) << 4, leading = bit_field(descriptor, 16, 14) << 4;
+    u32 stride = bit_field(descriptor, 32, 14) << 4, span = kSpans[descriptor >> 62];
+    u32 phase = bit_field(descriptor, 49, 3) << 7, per_span = span / kChunkBytes;
+    chunks.reserve(2 * rows);
+    auto add = [&](u32 offset) { chunks.push_back(swizzled(start + offset - phase, span) + phase); };
+    for (int row = first_row; !mn_major && row < first_row + rows; ++row) {
+      add(row / 8 * stride + row % 8 * span);
+      add(row / 8 * stride + row % 8 * span + (span == 16 ? leading : kChunkBytes));
+    }
+    for (int k = 0; mn_major && k < 16; ++k)
+      for (u32 group = first_row / 8; group < u32(first_row + rows) / 8; ++group)
+        add(k % 8 * span + (span == 16 ? group * stride + k / 8 * leading
+                                        : (group & (per_span - 1)) * kChunkBytes + (group >> std::countr_zero(per_span)) * leading + k / 8 * stride));
+    auto [least, most] = std::ranges::minmax(chunks);
+    for (u32 chunk : {least, most}) warp.resolve(Space::shared, chunk & low_bits(kRankShift), kChunkBytes, 1, false, 0);
+    if (most >> kRankShift) warp.fault(Kind::invalid_operand, cat("the matrix descriptor ", Hex{descriptor}, " is not valid."));
+  }
+
+  // Gives [row][k] if K-major, else [k][row]. Calls `undefined` for rows with undefined elements.
+  void unpack(Memory& shared, Type type, float* out, const std::function<void(int)>& undefined) const {
+    u8 bytes[2 * kMaxColumns * kChunkBytes];
+    for (size_t i = 0; i < chunks.size(); ++i) {
+      Place chunk{&shared, chunks[i]};
+      std::memcpy(bytes + i * kChunkBytes, chunk.data(), kChunkBytes);
+      if (!chunk.has_undefined(kChunkBytes)) continue;
+      if (!mn_major) undefined(i / 2);
+      for (int j = 0; mn_major && j < 8; ++j)
+        if ((chunk + 2 * j).is_undefined(2)) undefined(i * 8 % rows + j);
+    }
+    unpack_elements(bytes, type, chunks.size() * kChunkBytes * 8 / bits_of(type), out);
+  }
+
+  std::vector<u32> chunks;
+  int rows = 0;
+  bool mn_major = false;
+};
+
+struct Multiplication {
+  RegistersInFlight::Result result;
+  // Accumulator words that an earlier multiplication is yet to deliver.
+  std::vector<std::pair<u32, RegistersInFlight::Promise>> chained;
+  SharedOperand a, b;
+  std::array<u32, 4 * kLanes> a_words;
+  UndefinedLines undefined;
+};
+
+struct Multiplications {
+  GroupQueue queue{"Commit the wgmma and wait for it first, and let each of its warps do so before the buffer is reused."};
+  std::deque<Multiplication> pending;
+  std::vector<float> a, b, sums;
+  bool fenced = false;
+};
+
+class Wgmma {
+ public:
+  explicit Wgmma(Decoder& d) {
+    d.converge();
+    auto [m, n, k] = d.shape();
+    type_ = d.type({Type::f16, Type::f32, Type::s32});
+    auto input = [&] { return d.type({Type::f16, Type::bf16, Type::tf32, Type::e4m3, Type::e5m2, Type::s8, Type::u8, Type::b1}); };
+    a_type_ = input(), b_type_ = input();
+    columns_ = n, depth_ = k, saturate_ = d.flag("satfinite");
+    if (a_type_ == Type::b1) d.required_choice({"and"}), d.required_choice({"popc"});
+    d.require(m == 64 && n >= 8 && n <= kMaxColumns && n % 8 == 0 && k * bits_of(a_type_) == 256 && k * bits_of(b_type_) == 256 &&
+                  is_real(type_) == is_real(a_type_) && is_real(type_) == is_real(b_type_), "this shape does not go with these types");
+    accumulator_ = d.dests(0, Type::b32, type_ == Type::f16 ? n / 4 : n / 2);
+    if (d.term(1).kind == ptx::Term::Kind::vector) a_registers_ = d.sources(1, Type::b32, 4);
+    else a_descriptor_ = d.steering(1, Type::b64);
+    b_descriptor_ = d.steering(2, Type::b64);
+    accumulates_ = d.steering(3, Type::pred);
+    if (is_real(type_)) negated_ = (d.immediate(4) < 0) != (d.immediate(5) < 0);
+    if (bits_of(a_type_) == 16) {
+      a_transposed_ = a_descriptor_ && d.immediate(6);
+      b_transposed_ = d.immediate(a_descriptor_ ? 7 : 6);
+    }
+    d.instruction.flow = Flow::manual;
+    d.instruction.asynchronous_registers = true;
+  }
+
+  void operator()(Warp& warp, Mask lanes) const {
+    if (lanes != kAllLanes || warp.cluster.grid.shape.block.count() < (warp.index / 4 + 1) * 128)
+      warp.fault(Kind::barrier_misuse, cat("all 128 threads of a warpgroup must execute ", warp.opcode(), " together."));
+    Multiplications& unit = warp.unit<Multiplications>();
+    Multiplication& work = unit.pending.emplace_back();
+    if (a_descriptor_) work.a = {warp, warp.get(a_descriptor_, 0), int(warp.index % 4 * kTileRows), kTileRows, a_transposed_};
+    work.b = {warp, warp.get(b_descriptor_, 0), 0, columns_, b_transposed_};
+    Access access{Access::read, Scope::none, true, &unit.queue.timeline, unit.queue.next_tick()};
+    for (const SharedOperand* operand : {&work.a, &work.b})
+      for (size_t i = 0; warp.observer && i < operand->chunks.size(); ++i)
+        warp.observe(lanes, access, {&warp.block.shared, operand->chunks[i]}, kChunkBytes);
+    capture_registers(warp, work);
+    warp.in_flight.promise(warp, work.result, accumulator_, a_registers_);
+    unit.queue.push(warp, lanes, [this, &warp, &unit](Mask) { finish(warp, unit); });
+  }
+
+ private:
+  void capture_registers(Warp& warp, Multiplication& work) const {
+    for (size_t i = 0; i < a_registers_.size(); ++i) {
+      std::copy_n(warp.words<u32>(a_registers_[i]), kLanes, &work.a_words[i * kLanes]);
+      work.undefined.add_a_register(i, warp.undefined.of(a_registers_[i]).lanes);
+      if (const auto* writer = warp.in_flight.promise_in(a_registers_[i].slot).result; writer && !a_registers_[i].constant)
+        warp.hazard(Kind::in_flight, writer->instruction, [&] {
+          return cat(warp.opcode(), " takes A from registers that ", warp.cite(*writer->instruction), " may still be writing. Wait for it first.");
+        });
+    }
+    work.result.words.resize(accumulator_.size() * kLanes);
+    work.result.undefined.resize(accumulator_.size());
+    if (!warp.predicate(accumulates_)) return;
+    for (u32 i = 0; i < accumulator_.size(); ++i) {
+      if (auto promise = warp.in_flight.promise_in(accumulator_[i].slot); promise.result) {
+        work.chained.emplace_back(i, promise);
+      } else {
+        std::copy_n(warp.words<u32>(accumulator_[i]), kLanes, &work.result.words[i * kLanes]);
+        work.result.undefined[i] = warp.undefined.of(accumulator_[i]).lanes;
+      }
+    }
+  }
+
+  void multiply(Warp& warp, Multiplications& unit, Multiplication& work) const {
+    unit.a.resize(kMaxDepth * kTileRows), unit.b.resize(kMaxColumns * depth_), unit.sums.resize(kMaxColumns * kTileRows);
+    float *a = unit.a.data(), *staging = unit.sums.data();
+    if (a_descriptor_) {
+      work.a.unpack(warp.block.shared, a_type_, a_transposed_ ? a : staging, [&](int row) { work.undefined.rows |= 1 << row; });
+      for (int row = 0; !a_transposed_ && row < kTileRows; ++row)
+        for (int k = 0; k < depth_; ++k) a[k * kTileRows + row] = staging[row * depth_ + k];
+    } else {
+      unpack_a_fragment(work.a_words.data(), 4, a_type_, a);
+    }
+    for (int i = 0; negated_ && i < depth_ * kTileRows; ++i) a[i] = -a[i];
+    work.b.unpack(warp.block.shared, b_type_, unit.b.data(), [&](int column) { work.undefined.add_column(column); });
+    multiply_tile(a, unit.b.data(), columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1, unit.sums.data());
+    accumulate_fragment(unit.sums.data(), kTileRows, columns_, type_, saturate_, work.result.words.data());
+    for (size_t i = 0; i < accumulator_.size(); ++i) work.result.undefined[i] |= work.undefined.in_accumulator(i, kTileRows, type_);
+  }
+
+  void finish(Warp& warp, Multiplications& unit) const {
+    Multiplication& work = unit.pending.front();
+    multiply(warp, unit, work);
+    for (Multiplication& later : unit.pending)
+      std::erase_if(later.chained, [&](const auto& link) {
+        auto [index, promise] = link;
+        if (promise.result != &work.result) return false;
+        std::copy_n(&work.result.words[promise.index * kLanes], kLanes, &later.result.words[index * kLanes]);
+        later.result.undefined[index] = work.result.undefined[promise.index];
+        return true;
+      });
+    warp.in_flight.deliver(warp, work.result);
+    unit.pending.pop_front();
+  }
+
+  Type type_, a_type_, b_type_;
+  int columns_, depth_;
+  bool saturate_, negated_ = false, a_transposed_ = false, b_transposed_ = false;
+  std::vector<Operand> accumulator_, a_registers_;
+  Operand a_descriptor_, b_descriptor_, accumulates_;
+};
+
+void require_hopper(Decoder& d) { d.require(d.architecture() == 90, "wgmma needs the target sm_90a"); }
+
+void decode_multiply(Decoder& d) {
+  require_hopper(d);
+  d.run(Wgmma(d));
+}
+
+void decode_fence(Decoder& d) {
+  require_hopper(d);
+  d.converge();
+  d.run([](Warp& warp, Mask) { warp.unit<Multiplications>().fenced = true; });
+}
+
+void decode_commit(Decoder& d) {
+  require_hopper(d);
+  d.converge();
+  d.run([](Warp& warp, Mask) { warp.unit<Multiplications>().queue.commit(kAllLanes); });
+}
+
+void decode_wait(Decoder& d) {
+  require_hopper(d);
+  d.converge();
+  d.run([pending = d.immediate(0)](Warp& warp, Mask) { warp.unit<Multiplications>().queue.wait(warp, kAllLanes, pending); });
+}
+
+const Opcodes kOpcodes = {{"wgmma.mma_async", decode_multiply}, {"wgmma.fence", decode_fence},
+                          {"wgmma.commit_group", decode_commit}, {"wgmma.wait_group", decode_wait}};
+
+}  // namespace
+}  // namespace sim

@@ -1,0 +1,56 @@
+// The custom call that XLA makes on the CPU.
+#include "call/xla.h"
+#include "sim/launcher.h"
+#include "sim/units/tensor_map.h"
+
+namespace sim {
+namespace {
+
+namespace call = mgpu::call;
+namespace ffi = xla::ffi;
+
+Dim3 to_dim3(call::Dim3 extents) { return {extents[0], extents[1], extents[2]}; }
+
+void pass_arguments(Grid& grid, const call::Launch& launch, const std::vector<void*>& pointers) {
+  constexpr std::string_view kRoles[] = {"input", "in-out", "output", "workspace", "zeroed workspace"};
+  if (grid.program.kernel().parameters.size() != launch.buffers.size() + launch.tensor_maps.size())
+    throw InputError("the kernel's parameters do not match its launch description");
+  std::vector<u64> addresses;
+  std::map<call::Role, int> counts;
+  for (const call::Buffer& buffer : launch.buffers) {
+    void* data = pointers[addresses.size()];
+    if (buffer.role == call::Role::kZeroedWorkspace && buffer.bytes) std::memset(data, 0, buffer.bytes);
+    bool defined = buffer.role != call::Role::kOutput && buffer.role != call::Role::kWorkspace;
+    addresses.push_back(grid.add_buffer(cat(kRoles[int(buffer.role)], " ", counts[buffer.role]++), data, buffer.bytes,
+                                        buffer.role != call::Role::kInput, defined));
+    grid.set_parameter(addresses.size() - 1, &addresses.back(), sizeof(u64));
+  }
+  size_t parameter = addresses.size();
+  for (const call::TensorMap& description : launch.tensor_maps) {
+    TensorMap map = TensorMap::encode(description, addresses.at(description.buffer));
+    grid.set_parameter(parameter++, &map, sizeof map);
+  }
+}
+
+ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  try {
+    call::Call decoded = call::DecodeCall(attributes);
+    const call::Launch& launch = decoded.launch;
+    std::shared_ptr<const Program> program = cached_program(decoded.code, decoded.entry);
+    Grid grid(*program, {to_dim3(launch.grid), to_dim3(launch.block), to_dim3(launch.cluster), launch.shared_bytes}, {.check = false});
+    pass_arguments(grid, launch, call::BufferAddresses(launch, operands, results));
+    grid.run();
+    if (const Finding* fault = grid.report.fault()) return ffi::Error::Internal(cat("[", name_of(fault->kind), "] ", fault->message));
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  }
+}
+
+}  // namespace
+}  // namespace sim
+
+MGPU_SIM_EXPORT XLA_FFI_Error* mgpu_sim_handler(XLA_FFI_CallFrame* frame) {
+  static auto* handler = xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(sim::simulate).release();
+  return handler->Call(frame);
+}
