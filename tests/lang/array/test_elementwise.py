@@ -1,0 +1,156 @@
+"""Operators, math, shapes and the functions built on them, against NumPy."""
+
+import operator
+
+import jax
+import numpy as np
+import pytest
+from array_kernels import apply, assert_same, load, run, scratch_bytes
+
+import mgpu
+
+RNG = np.random.default_rng(0)
+SHAPE = (64, 16)
+EXACT = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "int4", "float32", "bfloat16"])
+def test_operators_mean_what_they_do_in_numpy(dtype):
+    wide = np.dtype({"int4": "int8", "bfloat16": "float32"}.get(dtype, dtype))
+    x, y = RNG.integers(-7, 8, SHAPE).astype(dtype), RNG.choice([-5, -2, 1, 3, 7], SHAPE).astype(dtype)
+    expected = np.concatenate([op(x.astype(wide), y.astype(wide)).astype(dtype) for op in EXACT])
+    result = apply(lambda a, b: mgpu.concatenate([op(a, b) for op in EXACT]), [x, y], expected, mgpu.WGMMA_LAYOUT)
+    np.testing.assert_array_equal(result.astype(wide), expected.astype(wide))
+
+
+def test_shifts_past_the_width_shift_everything_out():
+    x, by = RNG.integers(-128, 128, SHAPE).astype(np.int8), RNG.integers(0, 12, SHAPE).astype(np.int8)
+    expected = (x.astype(int) << by).astype(np.int8) ^ (x.astype(int) >> by).astype(np.int8)
+    assert_same(apply(lambda a, b: (a << b) ^ (a >> b), [x, by], x), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int4", "float8_e4m3fn"])
+def test_select_takes_arrays_and_numbers(dtype):
+    x = RNG.integers(-7, 8, SHAPE).astype(dtype)
+    wide = x.astype(np.float32)
+    assert_same(apply(lambda a: (~(a > 0) & (a != -3)).select(a, 2), [x], x), np.where((wide <= 0) & (wide != -3), wide, 2).astype(dtype))
+
+
+def test_only_fma_fuses():
+    x = np.full(128, 1 + 2**-13, np.float32)
+    assert apply(lambda a: a * a - (1 + 2**-12), [x], x)[0] == 0
+    assert apply(lambda a: a.fma(a, -(1 + 2**-12)), [x], x)[0] == 2**-26
+
+
+@pytest.mark.parametrize(("approx", "tolerance"), [(False, 3e-7), (True, 2e-3)])
+def test_math(approx, tolerance):
+    names, x = ["exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sqrt"], RNG.uniform(0.1, 3, 128).astype("f4")
+    expected = np.concatenate([getattr(np, name)(x.astype(np.float64)) for name in names]).astype(np.float32)
+    result = apply(lambda a: mgpu.concatenate([getattr(a, name)(approx=approx) for name in names]), [x], expected)
+    np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_softmax_with_a_reduction_finished_later():
+    x = RNG.standard_normal((64, 64)).astype(np.float32)
+
+    def softmax(a):
+        e = (a - a.reduce("max", 1).broadcast_minor(64)).exp()
+        partial = a.layout.reduce((1,), local_only=True, op="add")
+        halves = [e[:, start : start + 32].reduce("add", 1, target_layout=partial) for start in (0, 32)]
+        return e / (halves[0] + halves[1]).reduce("add", ()).broadcast_minor(64)
+
+    np.testing.assert_allclose(apply(softmax, [x], x, mgpu.WGMMA_LAYOUT), jax.nn.softmax(x), rtol=1e-5)
+
+
+def test_replicas_count_once():
+    x = np.ones(16, np.int32)
+    assert apply(lambda a, s: a.reduce("add", 0, s), [x], np.int32(0), scratch=scratch_bytes(16)) == 16
+
+
+def test_transpose_reshape_and_slice_move_no_data():
+    x = RNG.integers(100, size=(2, 64, 16)).astype(np.int32)
+    expected = x.transpose(2, 0, 1).reshape(16, 128)[8:]
+    assert_same(apply(lambda a: a.transpose((2, 0, 1)).reshape((16, 128))[8:], [x], expected, mgpu.WGMMA_LAYOUT), expected)
+
+
+@pytest.mark.parametrize("layout", [mgpu.WGMMA_LAYOUT, mgpu.WGStridedFragLayout((64, 24), 2)])
+def test_iota(layout):
+    def body(out, _):
+        rows, columns = (mgpu.FragmentedArray.broadcasted_iota(np.float32, (64, 24), d, layout) for d in (0, 1))
+        (rows * 24 + columns).store_untiled(out)
+
+    expected = np.arange(64 * 24, dtype=np.float32).reshape(64, 24)
+    assert_same(run(body, [], expected), expected)
+
+
+@pytest.mark.parametrize("layout", [mgpu.WGMMA_LAYOUT, mgpu.WGStridedFragLayout((64, 8), 4)])
+def test_random_numbers_are_those_of_jax_in_any_layout(layout):
+    key = jax.random.key(7)
+    expected = np.asarray(jax.random.uniform(key, (128, 40)))[64:, 8:16]
+
+    def body(words, out, _):
+        mgpu.random_uniform(words, (64, 8), layout, offset=(64, 8), whole_shape=(128, 40)).store_untiled(out)
+
+    assert_same(run(body, [jax.random.key_data(key)], expected), expected)
+
+
+def test_inline_ptx_on_scalars_and_packed_tiles():
+    x = RNG.standard_normal(SHAPE).astype(np.float16)
+
+    def scaled_magnitudes(a):
+        two = mgpu.inline_ptx("mov.b32 $0, 0x40004000;", result_types=np.uint32)
+        return mgpu.inline_ptx(".reg .b32 t; abs.f16x2 t, $1; mul.f16x2 $0, t, $2;", a, two, result_types="float16", pack=2)
+
+    assert_same(apply(scaled_magnitudes, [x], x), np.abs(x) * 2)
+
+
+def test_inline_ptx_with_side_effects_obeys_its_predicate():
+    def body(out, _):
+        text = "st.global.u32 [$0], $1;"
+        mgpu.inline_ptx(text, mgpu.memref_ptr(out), mgpu.thread_idx(), predicate=mgpu.thread_idx() == 77)
+
+    assert run(body, [], np.int32(0)) == 77
+
+
+def test_debug_print_shows_each_element_once(capfd):
+    x = np.arange(4, dtype=np.uint8) + 250
+    apply(lambda a: a.debug_print("100% {}") or a, [x], x)
+    if jax.default_backend() == "cpu":  # A GPU prints when the driver next drains its buffer.
+        assert sorted(capfd.readouterr().out.splitlines()) == [f"[{i}]: 100% {250 + i}" for i in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("fn", "error", "message"),
+    [
+        (lambda a: a + a.astype(np.float16), TypeError, "Cannot combine f32 with f16"),
+        (lambda a: a & a, TypeError, "not defined on f32"),
+        (lambda a: a + a.to_layout(mgpu.WGMMA_TRANSPOSED_LAYOUT), ValueError, "to_layout"),
+        (lambda a: a + a[:, :8], ValueError, "Shapes"),
+        (lambda a: a[:16], ValueError, "between threads"),
+        (lambda a: a.reduce("add", 0), ValueError, "256 bytes"),
+        (lambda a: a.reduce("mean", 1), ValueError, "one of add"),
+        (lambda a: a.reduce("add", 2), ValueError, "distinct axes"),
+        (lambda a: a if a > 0 else -a, TypeError, "select"),
+        (lambda a: a.astype(np.float16), TypeError, "Cannot store f16"),
+        (lambda a: mgpu.inline_ptx("mov.b32 $0, $2;", a, result_types=np.float32), ValueError, r"\$0 to \$1"),
+    ],
+)
+def test_refusals_name_the_line_and_the_cause(fn, error, message):
+    x = np.zeros(SHAPE, np.float32)
+    with pytest.raises(error, match=rf"\.py:\d+: .*{message}"):
+        apply(fn, [x], x, mgpu.WGMMA_LAYOUT)
+
+
+@pytest.mark.parametrize("m_warps", [1, 4])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int8", "uint4", "float8_e4m3fn", "float64"])
+def test_mma(dtype, m_warps):
+    total = np.dtype("int32" if "int" in dtype else "float64" if dtype == "float64" else "float32")
+    a, b, c = (RNG.integers(0, 8, s).astype(t) for s, t in (((64, 64), dtype), ((32, 64), dtype), ((64, 32), total)))
+
+    def body(a_ref, b_ref, c_ref, out, _):
+        ways = mgpu.MMALayouts(np.dtype(dtype), m_warps=m_warps)
+        operands = load(a_ref, a, ways.lhs), load(mgpu.memref_transpose(b_ref, (1, 0)), b, ways.rhs)
+        mgpu.mma(load(c_ref, c, ways.acc), *operands).store_untiled(out)
+
+    with jax.enable_x64(dtype == "float64"):
+        assert_same(run(body, [a, b, c], c), c + a.astype(total) @ b.astype(total).T)
