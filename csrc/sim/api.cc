@@ -32,7 +32,7 @@ struct HostLaunch {
 };
 
 struct HostOptions {
-  u64 check, seed, step_limit, threads;
+  u64 seed, step_limit;
 };
 
 namespace {
@@ -74,26 +74,33 @@ std::string run(const HostLaunch& launch, const Options& options) {
     if (argument.map) address = grid.add_buffer(cat("the tensor map in argument ", i), &maps.back(), sizeof(TensorMap), true, true);
     grid.set_parameter(i, &address, sizeof address);
   }
-  grid.run();
+  run_interruptibly(grid);
   return grid.report.json();
-}
-
-Options options_from(const HostOptions& host, const std::atomic<bool>* interrupt) {
-  return {host.check != 0, host.seed, host.step_limit, u32(host.threads), interrupt};
 }
 
 char* to_host(const std::string& text) { return strdup(text.c_str()); }
 
-}  // namespace
-
-// Returns a report as JSON, or {"error": message}. Setting `*interrupt` from another thread stops the run.
-MGPU_SIM_EXPORT char* mgpu_sim_run(const HostLaunch* launch, const HostOptions* options, const std::atomic<bool>* interrupt) {
+char* json_or_error(const std::function<std::string()>& produce) {
   try {
-    return to_host(run(*launch, options_from(*options, interrupt)));
+    return to_host(produce());
   } catch (const std::exception& error) {
     return to_host(cat("{\"error\":", json_string(error.what()), "}"));
   }
 }
+
+}  // namespace
+
+// Each returns JSON, which is {"error": message} on failure, for mgpu_sim_free.
+
+MGPU_SIM_EXPORT char* mgpu_sim_run(const HostLaunch* launch, const HostOptions* options) {
+  return json_or_error([&] { return run(*launch, checked_options(options->seed, options->step_limit)); });
+}
+
+MGPU_SIM_EXPORT char* mgpu_sim_begin_recording(const HostOptions* options) {
+  return json_or_error([&] { return begin_recording(checked_options(options->seed, options->step_limit)), "[]"; });
+}
+
+MGPU_SIM_EXPORT char* mgpu_sim_end_recording() { return json_or_error(end_recording); }
 
 MGPU_SIM_EXPORT void mgpu_sim_free(char* text) { std::free(text); }
 

@@ -37,11 +37,12 @@ ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi
     call::Call decoded = call::DecodeCall(attributes);
     const call::Launch& launch = decoded.launch;
     std::shared_ptr<const Program> program = cached_program(decoded.code, decoded.entry);
-    Grid grid(*program, {to_dim3(launch.grid), to_dim3(launch.block), to_dim3(launch.cluster), launch.shared_bytes}, {.check = false});
+    Policy policy = Policy::current();
+    Grid grid(*program, {to_dim3(launch.grid), to_dim3(launch.block), to_dim3(launch.cluster), launch.shared_bytes}, policy.options);
     pass_arguments(grid, launch, call::BufferAddresses(launch, operands, results));
-    grid.run();
-    if (const Finding* fault = grid.report.fault()) return ffi::Error::Internal(cat("[", name_of(fault->kind), "] ", fault->message));
-    return ffi::Error::Success();
+    run_interruptibly(grid);
+    std::string error = policy.conclude(grid.report);
+    return error.empty() ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kAborted, error);
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(error.what());
   }

@@ -34,6 +34,13 @@ void GroupQueue::wait(Warp& warp, Mask lanes, u64 pending) {
   if (tick && warp.observer) warp.observer->learn(warp.clock, timeline, tick);
 }
 
+u32 GroupQueue::last_tick_due(int lane, u64 pending) const {
+  u32 tick = 0;
+  for (const Operation& operation : operations_)
+    if (has_lane(operation.unawaited, lane) && committed_[lane] - operation.group[lane] > pending) tick = operation.tick;
+  return tick;
+}
+
 bool GroupQueue::finish_through(Warp& warp, u32 tick, Mask lanes) {
   bool any = false;
   for (auto operation = operations_.begin(); operation != operations_.end() && operation->tick <= tick; ++operation)

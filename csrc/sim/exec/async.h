@@ -19,8 +19,7 @@ class GroupQueue {
   // Finishes operations up to `tick`, committed or not, without the warp's knowledge. True if there were any.
   bool finish_through(Warp& warp, u32 tick, Mask lanes = kAllLanes);
   bool finish_oldest(Warp& warp);
-  // The oldest operation that no wait has covered.
-  const Instruction* unawaited() const { return operations_.empty() ? nullptr : operations_.front().instruction; }
+  u32 last_tick_due(int lane, u64 pending) const;  // The last that such a wait would cover, or 0.
   // Stops tracking operations up to `tick`: something else, such as an mbarrier, has observed them.
   void forget_through(u32 tick, Mask lanes);
 
@@ -49,6 +48,7 @@ class RegistersInFlight {
  public:
   struct Result {
     const Instruction* instruction = nullptr;
+    bool computed = false;
     std::vector<u32> words;      // [index][lane]
     std::vector<Mask> undefined;  // [index]
     std::vector<u32> holders;    // Slots that were given a promise of it.

@@ -5,14 +5,11 @@ namespace sim {
 void Clock::join(const Clock& other, bool with_writes) {
   if (agents.size() < other.agents.size()) agents.resize(other.agents.size());
   for (size_t i = 0; i < other.agents.size(); ++i) {
-    Knowledge& mine = agents[i];
-    const Knowledge& theirs = other.agents[i];
-    mine.done = std::max(mine.done, theirs.done);
-    if (with_writes) mine.visible = std::max(mine.visible, theirs.visible);
-    mine.fenced_shared = std::max(mine.fenced_shared, theirs.fenced_shared);
-    mine.fenced_global = std::max(mine.fenced_global, theirs.fenced_global);
+    Knowledge theirs = other.agents[i];
+    if (!with_writes) theirs.visible = 0;
+    agents[i].join(theirs);
   }
-  for (LogPrefix prefix : other.logs) join({prefix.log, prefix.done, with_writes ? prefix.visible : 0});
+  for (LogPrefix prefix : other.logs) join({prefix.log, prefix.done, with_writes ? prefix.visible : 0, prefix.fenced});
 }
 
 void Clock::join(LogPrefix prefix) {
@@ -20,6 +17,7 @@ void Clock::join(LogPrefix prefix) {
   if (known == logs.end() || known->log != prefix.log) known = logs.insert(known, prefix);
   known->done = std::max(known->done, prefix.done);
   known->visible = std::max(known->visible, prefix.visible);
+  known->fenced = std::max(known->fenced, prefix.fenced);
 }
 
 }  // namespace sim

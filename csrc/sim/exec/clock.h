@@ -11,14 +11,19 @@ struct Knowledge {
   u32 visible = 0;        // Its writes so far were released and acquired.
   u32 fenced_shared = 0;  // They have passed a proxy fence too.
   u32 fenced_global = 0;
+
+  void join(Knowledge other) {
+    *this = {std::max(done, other.done), std::max(visible, other.visible), std::max(fenced_shared, other.fenced_shared),
+             std::max(fenced_global, other.fenced_global)};
+  }
 };
 
 struct ReleaseLog;
 
-// The first `length` releases through one flag in global memory: how a cluster knows of others.
+// How many of the releases through one flag in memory are known: how a cluster knows of others.
 struct LogPrefix {
   const ReleaseLog* log;
-  u32 done, visible;
+  u32 done, visible, fenced;
 };
 
 struct Clock {

@@ -18,14 +18,15 @@ Block::Block(Cluster& cluster, u32 rank) : cluster(cluster), rank(rank) {
   shared.space = Space::shared;
   shared.owner = this;
   shared.start = kSharedStart;
-  shared.allocate(grid.program.dynamic_shared_start + grid.shape.dynamic_shared_bytes, grid.options.check);
+  shared.allocate(grid.program.dynamic_shared_start + grid.shape.dynamic_shared_bytes, grid.options.make_observer);
 }
 
 Cluster::Cluster(Grid& grid, u64 index, u64& progress)
     : grid(grid), index(index), progress_(progress), random_state_(grid.options.seed * 0xD1342543DE82EF95 + index) {
+  for (u32 rank = 0; rank < grid.shape.cluster.count(); ++rank) blocks.emplace_back(*this, rank);
+  if (grid.options.make_observer) observer = grid.options.make_observer(*this);
   u32 threads = grid.shape.block.count();
-  for (u32 rank = 0; rank < grid.shape.cluster.count(); ++rank) {
-    Block& block = blocks.emplace_back(*this, rank);
+  for (Block& block : blocks) {
     for (u32 first = 0; first < threads; first += kLanes)
       warps.emplace_back(block, block.live_warps++, Mask(low_bits(std::min<u32>(threads - first, kLanes))));
     live_threads += threads;

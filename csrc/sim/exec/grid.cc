@@ -99,7 +99,7 @@ u64 Grid::add_buffer(std::string name, void* data, u64 bytes, bool writable, boo
   memory.size = bytes;
   memory.writable = writable;
   if (!defined && bytes) std::memset(data, kPoison, bytes);
-  if (!defined && options.check) memory.undefined.assign(bytes, 1);
+  if (!defined && options.make_observer) memory.undefined.assign(bytes, 1);
   return buffer_address(buffers.size() - 1);
 }
 
@@ -176,7 +176,7 @@ void Grid::work(u64 capacity) {
 void Grid::run() {
   // Blocks that communicate share one thread, which keeps atomics and their checking reproducible.
   u64 clusters = shape.grid.count() / shape.cluster.count();
-  u64 threads = program.communicates ? 1 : std::min<u64>(clusters, options.threads ? options.threads : available_cores());
+  u64 threads = program.communicates ? 1 : std::min<u64>(clusters, available_cores());
   u64 capacity = program.communicates ? resident_clusters() : 1;
   {
     std::vector<std::jthread> helpers;

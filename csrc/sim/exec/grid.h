@@ -16,11 +16,10 @@ struct Dim3 {
 };
 
 struct Options {
-  bool check = true;
+  std::unique_ptr<Observer> (*make_observer)(Cluster&) = nullptr;  // Null turns the checks off.
   // Seed 0 runs warps in turn and finishes asynchronous work as late as possible. Others draw both at random.
   u64 seed = 0;
   u64 step_limit = u64{1} << 32;  // Warp instructions of one cluster.
-  u32 threads = 0;                // 0 for one on each core.
   const std::atomic<bool>* interrupt = nullptr;
 };
 
@@ -52,6 +51,8 @@ class Grid {
   std::deque<Memory> buffers;
   Memory parameters, constants;
   Report report;
+  std::once_flag observers_prepared;
+  std::shared_ptr<void> observers_state;  // What the clusters' observers share.
 
  private:
   void validate() const;

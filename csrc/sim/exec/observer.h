@@ -12,6 +12,7 @@ enum class Scope : u8 { none, block, cluster, gpu };
 // that one warp gave one unit. Work is numbered from 1, and a clock that has learnt tick n knows 1..n to be finished.
 struct Timeline {
   const char* advice;  // How to wait for this work, for messages.
+  bool in_order = false;  // Its own accesses never conflict with each other.
   int agent = -1;      // Its index in clocks, given by the checker.
 };
 
@@ -38,8 +39,8 @@ class Observer {
   // Signals and waits. Unless `ordered`, they order execution but publish no writes: those need a fence.
   virtual void release(Warp& warp, Clock& into, bool ordered = true) = 0;
   virtual void acquire(Warp& warp, const Clock& from, bool ordered = true) = 0;
-  // The same through a flag in memory. An `update` continues the release sequence; a store starts a new one.
-  virtual void release_through(Warp& warp, Place flag, Scope scope, bool ordered, bool update) = 0;
+  // The same through a flag in memory.
+  virtual void release_through(Warp& warp, Place flag, Scope scope, bool ordered) = 0;
   virtual void acquire_through(Warp& warp, Place flag, Scope scope, bool ordered) = 0;
   virtual void learn(Clock& clock, Timeline& timeline, u32 tick) = 0;
   virtual bool knows(const Clock& clock, const Timeline& timeline, u32 tick) const = 0;

@@ -57,7 +57,7 @@ void decode_store(Decoder& d) {
       changed = changed || std::memcmp(places[lane].data(), data, bytes);
       std::memcpy(places[lane].data(), data, bytes);
       if (target.strong() && warp.observer)
-        warp.observer->release_through(warp, places[lane], target.ordering.scope, target.ordering.release, false);
+        warp.observer->release_through(warp, places[lane], target.ordering.scope, target.ordering.release);
     }
     values.mark_stored(warp, lanes, places);
     if (changed) warp.cluster.made_progress();
@@ -90,7 +90,7 @@ void decode_atomic(Decoder& d) {
           UndefinedValues::report(warp, nullptr, cat("is updated in ", describe(place, bytes)));
         warp.observer->acquire_through(warp, place, target.ordering.scope, target.ordering.acquire);
         warp.observe(lane_bit(lane), {Access::update, target.ordering.scope}, place, bytes);
-        warp.observer->release_through(warp, place, target.ordering.scope, target.ordering.release, true);
+        warp.observer->release_through(warp, place, target.ordering.scope, target.ordering.release);
       }
       Reduction{op, operand.type}.apply(place, data, bytes, expected.registers.empty() ? nullptr : wanted);
       old.from_bytes(warp, lane, before);

@@ -34,7 +34,7 @@ void decode_init(Decoder& d) {
       barrier.valid = true;
       barrier.first_phase = barrier.awaited_phase = barrier.phase;
       barrier.bytes_expected = barrier.bytes_received = 0;
-      barrier.initialized_at = warp.instruction;
+      barrier.waits.clear();
     }
     warp.cluster.made_progress();
   });
@@ -106,8 +106,9 @@ void decode_wait(Decoder& d) {
       }
       passed |= lane_bit(lane);
       barrier->awaited_phase = barrier->phase;
-      barrier->last_wait = warp.instruction;
-      if (warp.observer && !std::exchange(acquired, true)) warp.observer->acquire(warp, barrier->completed, ordering.acquire);
+      if (!warp.observer || std::exchange(acquired, true)) continue;
+      warp.observer->acquire(warp, barrier->completed, ordering.acquire);
+      barrier->waits[warp.agent] = {warp.clock.of(warp.agent).done, warp.instruction};
     }
     warp.set_predicate(out, lanes, passed);
     if (!blocking) return;
@@ -174,8 +175,22 @@ std::string MBarrier::state() const {
              bytes_received, " of ", bytes_expected, " bytes");
 }
 
+// A wait tells phases apart by parity alone, so it hangs if the next phase can complete before it runs.
+void MBarrier::check_waits(Warp& warp) {
+  for (const auto& [agent, wait] : std::exchange(waits, {})) {
+    if (clock.of(agent).done >= wait.tick) continue;
+    Warp::Impersonation as_waiter(warp, wait.instruction);
+    warp.hazard(Kind::barrier_misuse, last_arrival, [&, agent = agent] {
+      return cat(warp.cluster.warps[agent].name(), " may skip a phase of ", name(), ": nothing stops ", warp.cite(*last_arrival),
+                 " from completing phase ", phase - first_phase, " before this wait has seen the one before. Check the parity, and let the "
+                 "waiters signal before the barrier is used again.");
+    });
+  }
+}
+
 void MBarrier::advance(Warp& warp) {
-  if (pending || bytes_expected != bytes_received) return;
+  if (pending || !last_arrival || bytes_expected != bytes_received) return;
+  check_waits(warp);
   ++phase;
   pending = expected;
   bytes_expected = bytes_received = 0;
@@ -189,6 +204,11 @@ void MBarrier::arrive(Warp& warp, u64 count) {
   if (s64(count) > pending)
     warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " by ", warp.name(), " arrives ", count, " more on ", name(), ", ", state(),
                                          ". Check the arrival count, and that each phase is waited for."), last_arrival);
+  if (awaited_phase != phase)
+    warp.hazard(Kind::barrier_misuse, last_arrival, [&] {
+      return cat(warp.opcode(), " arrives in phase ", phase - first_phase, " of ", name(), ", but nobody has waited for the phase "
+                 "before, which ", warp.cite(*last_arrival), " completed. Check the arrival count, and wait for each phase.");
+    });
   pending -= count;
   last_arrival = warp.instruction;
   advance(warp);

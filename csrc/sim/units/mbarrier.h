@@ -37,11 +37,17 @@ class MBarrier {
   Clock clock;      // All that was released into it.
   Clock completed;  // The same, as of the last completed phase.
   Timeline timeline{"Wait on the copy's mbarrier first."};
-  const Instruction *initialized_at = nullptr, *last_arrival = nullptr, *last_wait = nullptr;
+  const Instruction *last_arrival = nullptr;
   u32 awaited_phase = 0;  // The latest phase that a wait has seen begin.
+  struct PassedWait {
+    u32 tick;
+    const Instruction* instruction;
+  };
+  std::map<u32, PassedWait> waits;  // That passed during this phase, by agent.
 
  private:
   void advance(Warp& warp);
+  void check_waits(Warp& warp);
 };
 
 }  // namespace sim

@@ -10,7 +10,6 @@ namespace {
 // Stores finish in two steps that can be waited for apart: reading shared memory, and writing global memory.
 struct StoreReads {
   GroupQueue queue{"Commit the store and wait for it with cp.async.bulk.wait_group first."};
-  bool checked_at_exit = false;
 };
 struct StoreWrites {
   GroupQueue queue{"Commit the store and wait for it with cp.async.bulk.wait_group, without .read, first."};
@@ -172,8 +171,7 @@ class BulkCopy {
   }
 
   void issue_store(Warp& warp, int lane, std::shared_ptr<Transfer> transfer, Place base) const {
-    StoreReads& state = warp.unit<StoreReads>();
-    GroupQueue &reads = state.queue, &writes = warp.unit<StoreWrites>().queue;
+    GroupQueue &reads = warp.unit<StoreReads>().queue, &writes = warp.unit<StoreWrites>().queue;
     transfer->announce(warp, lane, base, {Access::read, Scope::none, true, &reads.timeline, reads.next_tick()},
                        writing({Access::write, Scope::none, true, &writes.timeline, writes.next_tick()}));
     auto staged = std::make_shared<std::vector<u8>>();
@@ -196,14 +194,6 @@ class BulkCopy {
         stretch.far.set_undefined(stretch.bytes, false);
       }
     });
-    if (!std::exchange(state.checked_at_exit, true))
-      warp.block.on_exit.push_back([&reads](Warp& last) {
-        const Instruction* store = reads.unawaited();
-        if (!store) return;
-        last.hazard(Kind::in_flight, store, [&] {
-          return cat(last.block.name(), " exits while ", last.cite(*store), " may still be reading its shared memory. ", reads.timeline.advice);
-        });
-      });
   }
 
   bool tensor_, loads_, signals_, paired_;

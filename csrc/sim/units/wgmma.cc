@@ -1,4 +1,5 @@
-// Hopper's warpgroup matrix multiply (PTX ISA 9.7.15). Each warp computes its own 16 rows, when it waits for them.
+// Hopper's warpgroup matrix multiply (PTX ISA 9.7.15). Each warp computes its own 16 rows.
+// A commit group belongs to the warpgroup: once any warp has waited for it, none still reads shared memory for it.
 #include "sim/exec/decoder.h"
 #include "sim/units/tensor_core.h"
 #include "sim/units/tensor_map.h"
@@ -51,7 +52,12 @@ struct SharedOperand {
   bool mn_major = false;
 };
 
+class Wgmma;
+
 struct Multiplication {
+  const Wgmma* instruction;
+  u32 tick;
+  Clock issued;
   RegistersInFlight::Result result;
   // Accumulator words that an earlier multiplication is yet to deliver.
   std::vector<std::pair<u32, RegistersInFlight::Promise>> chained;
@@ -61,10 +67,12 @@ struct Multiplication {
 };
 
 struct Multiplications {
-  GroupQueue queue{"Commit the wgmma and wait for it first, and let each of its warps do so before the buffer is reused."};
+  GroupQueue queue{"Commit the wgmma and wait for it before the buffer is released or reused."};
   std::deque<Multiplication> pending;
   std::vector<float> a, b, sums;
-  bool fenced = false;
+  bool fenced = false;  // Since the last commit.
+  std::vector<u32> last_result;
+  Clock last_issue_computed;
 };
 
 class Wgmma {
@@ -106,10 +114,43 @@ class Wgmma {
         warp.observe(lanes, access, {&warp.block.shared, operand->chunks[i]}, kChunkBytes);
     capture_registers(warp, work);
     warp.in_flight.promise(warp, work.result, accumulator_, a_registers_);
-    unit.queue.push(warp, lanes, [this, &warp, &unit](Mask) { finish(warp, unit); });
+    work.instruction = this, work.tick = access.tick;
+    if (warp.observer) check_fence(warp, unit, work), warp.observer->release(warp, work.issued, false);
+    unit.queue.push(warp, lanes, [&warp, &unit](Mask) {
+      Multiplication& oldest = unit.pending.front();
+      oldest.instruction->compute(warp, unit, oldest);
+      warp.in_flight.deliver(warp, oldest.result);
+      unit.last_result = std::move(oldest.result.words);
+      unit.pending.pop_front();
+    });
+  }
+
+  // Computes the result, and hands it to later multiplications that accumulate onto it.
+  void compute(Warp& warp, Multiplications& unit, Multiplication& work) const {
+    if (std::exchange(work.result.computed, true)) return;
+    multiply(warp, unit, work);
+    for (Multiplication& later : unit.pending) take_computed(later);
   }
 
  private:
+  static void take_computed(Multiplication& work) {
+    std::erase_if(work.chained, [&](const auto& link) {
+      auto [index, promise] = link;
+      if (!promise.result->computed) return false;
+      std::copy_n(&promise.result->words[promise.index * kLanes], kLanes, &work.result.words[index * kLanes]);
+      work.result.undefined[index] = promise.result->undefined[promise.index];
+      return true;
+    });
+  }
+
+  void check_fence(Warp& warp, const Multiplications& unit, const Multiplication& work) const {
+    bool rewritten = warp.predicate(accumulates_) && unit.pending.size() == 1 && work.result.words != unit.last_result;
+    if (unit.fenced || !(work.tick == 1 || rewritten || !a_registers_.empty())) return;
+    warp.hazard(Kind::missing_fence, nullptr, [&] {
+      return cat(warp.opcode(), " uses registers that other instructions have written, and no wgmma.fence comes before it.");
+    });
+  }
+
   void capture_registers(Warp& warp, Multiplication& work) const {
     for (size_t i = 0; i < a_registers_.size(); ++i) {
       std::copy_n(warp.words<u32>(a_registers_[i]), kLanes, &work.a_words[i * kLanes]);
@@ -130,6 +171,7 @@ class Wgmma {
         work.result.undefined[i] = warp.undefined.of(accumulator_[i]).lanes;
       }
     }
+    take_computed(work);
   }
 
   void multiply(Warp& warp, Multiplications& unit, Multiplication& work) const {
@@ -147,21 +189,6 @@ class Wgmma {
     multiply_tile(a, unit.b.data(), columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1, unit.sums.data());
     accumulate_fragment(unit.sums.data(), kTileRows, columns_, type_, saturate_, work.result.words.data());
     for (size_t i = 0; i < accumulator_.size(); ++i) work.result.undefined[i] |= work.undefined.in_accumulator(i, kTileRows, type_);
-  }
-
-  void finish(Warp& warp, Multiplications& unit) const {
-    Multiplication& work = unit.pending.front();
-    multiply(warp, unit, work);
-    for (Multiplication& later : unit.pending)
-      std::erase_if(later.chained, [&](const auto& link) {
-        auto [index, promise] = link;
-        if (promise.result != &work.result) return false;
-        std::copy_n(&work.result.words[promise.index * kLanes], kLanes, &later.result.words[index * kLanes]);
-        later.result.undefined[index] = work.result.undefined[promise.index];
-        return true;
-      });
-    warp.in_flight.deliver(warp, work.result);
-    unit.pending.pop_front();
   }
 
   Type type_, a_type_, b_type_;
@@ -187,13 +214,48 @@ void decode_fence(Decoder& d) {
 void decode_commit(Decoder& d) {
   require_hopper(d);
   d.converge();
-  d.run([](Warp& warp, Mask) { warp.unit<Multiplications>().queue.commit(kAllLanes); });
+  d.run([](Warp& warp, Mask) {
+    Multiplications& unit = warp.unit<Multiplications>();
+    unit.queue.commit(kAllLanes);
+    unit.fenced = false;
+  });
+}
+
+std::array<Warp*, 4> warpgroup_of(Warp& warp) {
+  auto first = warp.cluster.warps.begin() + (warp.agent - warp.index % 4);
+  return {&first[0], &first[1], &first[2], &first[3]};
+}
+
+// False while another warp of the group is yet to issue what this one waits for.
+bool try_wait(Warp& warp, u64 pending) {
+  GroupQueue& queue = warp.unit<Multiplications>().queue;
+  u32 tick = queue.last_tick_due(0, pending);
+  if (!tick) return true;
+  for (Warp* peer : warpgroup_of(warp))
+    if (peer->unit<Multiplications>().queue.next_tick() <= tick) return false;
+  for (Warp* peer : warpgroup_of(warp)) {
+    Multiplications& unit = peer->unit<Multiplications>();
+    for (Multiplication& work : unit.pending) {
+      if (work.tick > tick) break;
+      work.instruction->compute(*peer, unit, work);
+      unit.last_issue_computed.join(work.issued);
+    }
+    if (!warp.observer) continue;
+    warp.observer->learn(warp.clock, unit.queue.timeline, tick);
+    warp.observer->acquire(warp, unit.last_issue_computed, false);
+  }
+  queue.wait(warp, kAllLanes, pending);
+  return true;
 }
 
 void decode_wait(Decoder& d) {
   require_hopper(d);
   d.converge();
-  d.run([pending = d.immediate(0)](Warp& warp, Mask) { warp.unit<Multiplications>().queue.wait(warp, kAllLanes, pending); });
+  d.run([pending = d.immediate(0)](Warp& warp, Mask lanes) {
+    if (try_wait(warp, pending)) return;
+    warp.suspend(lanes, {[=, &warp] { return try_wait(warp, pending); },
+                         [] { return std::string("for the other warps of the warpgroup to issue the same wgmma"); }});
+  });
 }
 
 const Opcodes kOpcodes = {{"wgmma.mma_async", decode_multiply}, {"wgmma.fence", decode_fence},

@@ -1,0 +1,70 @@
+// The accesses that each 16 bytes of memory have seen, as far as later ones could conflict with them.
+#pragma once
+
+#include "sim/exec/observer.h"
+
+namespace sim {
+
+constexpr u64 kCellBytes = 16;
+
+struct Record {
+  u32 tick, instruction, cluster;
+  Mask lanes;
+  u16 agent;
+  u16 bytes;  // A bit for each byte of the cell.
+  Access::Kind kind;
+  Scope scope;
+  bool async_proxy : 1;
+  bool asynchronous : 1;
+  bool any_lane : 1;  // It stands for the accesses of several lanes, and any of them counts as its author.
+};
+
+// A vector with room for one record in place, which is all that most of global memory needs.
+class Cell {
+ public:
+  Record* begin() { return more_ ? more_.get() : &first_; }
+  Record* end() { return begin() + size_; }
+  u32 size() const { return size_; }
+  void erase(Record* record) { *record = begin()[--size_]; }
+  void push(const Record& record) {
+    if (size_ == capacity_) {
+      auto larger = std::make_unique_for_overwrite<Record[]>(capacity_ *= 2);
+      std::copy(begin(), end(), larger.get());
+      more_ = std::move(larger);
+    }
+    begin()[size_++] = record;
+  }
+
+ private:
+  Record first_;
+  u32 size_ = 0, capacity_ = 1;
+  std::unique_ptr<Record[]> more_;
+};
+
+// Pages appear when first touched. Clusters on different threads share those of global memory, under their locks.
+class PagedShadow : public Shadow {
+ public:
+  static constexpr u64 kPageCells = 64, kPageBytes = kPageCells * kCellBytes;
+  struct Page {
+    std::mutex mutex;
+    std::array<Cell, kPageCells> cells;
+  };
+
+  explicit PagedShadow(u64 bytes) : pages_(bytes / kPageBytes + 1) {}
+  ~PagedShadow() override {
+    for (Page* page : pages_) delete page;
+  }
+
+  Page& page_at(u64 offset) {
+    std::atomic<Page*>& slot = pages_[offset / kPageBytes];
+    Page* page = slot.load(std::memory_order_acquire);
+    if (page) return *page;
+    auto fresh = std::make_unique<Page>();
+    return slot.compare_exchange_strong(page, fresh.get()) ? *fresh.release() : *page;
+  }
+
+ private:
+  std::vector<std::atomic<Page*>> pages_;
+};
+
+}  // namespace sim
