@@ -13,6 +13,7 @@ from mgpu.ir.bindings import func, ir, make_context
 from mgpu.ir.program import Program
 from mgpu.lang import threads
 from mgpu.lang.context import LaunchContext
+from mgpu.lang.reallocation import launch_registers
 from mgpu.lang.scratch import Arena
 from mgpu.lang.spec import KernelSpec, LoweringSemantics
 from mgpu.lang.trace import KernelTrace, launch_shape, tracing
@@ -81,6 +82,7 @@ def trace_kernel(
             arena.smem_bytes,
             tuple(trace.workspaces),
             tuple(trace.tensor_maps),
+            launch_registers(function, spec.shape),
         )
 
 

@@ -47,6 +47,10 @@ class Union:
 class ScratchKind(abc.ABC):
     """A leaf of a scratch pytree other than a plain array, such as a barrier."""
 
+    def arrays(self) -> Any:
+        """Returns a pytree of the shared arrays that it needs. `allocate` finds them in `arena.own_arrays`."""
+        return ()
+
     @abc.abstractmethod
     def allocate(self, arena: "Arena") -> Any:
         """Takes what it needs from the arena, emits its initialisation, and returns what the body gets."""
@@ -62,6 +66,12 @@ def array_shape(leaf: Any, role: str) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(map(int, leaf.shape)), leaf.dtype)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Placed:
+    kind: ScratchKind
+    arrays: Any
+
+
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
@@ -73,6 +83,7 @@ class Arena:
         self.smem_bytes = 0
         # Set by a kind whose initialisation the whole cluster must see before the body starts.
         self.needs_sync = False
+        self.own_arrays: Any = ()
         self._buffers: list[tuple[str, int]] = []
         self._path = ""
         self._next_barrier = 1 + launch_shape().warpgroups
@@ -131,7 +142,8 @@ class Arena:
                 placed.append([member for member, _ in members])
                 end = max((member_end for _, member_end in members), default=end)
             elif isinstance(leaf, ScratchKind):
-                placed.append(leaf)
+                arrays, end = self._place_arrays(leaf.arrays(), label, end)
+                placed.append(_Placed(leaf, arrays))
             else:
                 array = array_shape(leaf, label)
                 size = -(-math.prod(array.shape) * types.dtype_bitwidth(array.dtype) // 8)
@@ -142,10 +154,11 @@ class Arena:
         return jax.tree.unflatten(structure, placed), end
 
     def _allocate_kind(self, keys: Any, leaf: Any) -> Any:
-        if not isinstance(leaf, ScratchKind):
+        if not isinstance(leaf, _Placed):
             return leaf
-        self._path = f"scratch{jax.tree_util.keystr(keys)}: {type(leaf).__name__}"
-        return leaf.allocate(self)
+        self.own_arrays = leaf.arrays
+        self._path = f"scratch{jax.tree_util.keystr(keys)}: {type(leaf.kind).__name__}"
+        return leaf.kind.allocate(self)
 
     def _view(self, offset: int, shape: Sequence[int], element_type: Type) -> Value:
         return memref.ViewOp(self._shared_type(shape, element_type), self._memory, index(offset), []).result

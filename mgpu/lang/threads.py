@@ -136,14 +136,16 @@ def warpgroup_barrier_idx(sync: bool = True) -> Scalar:
     return i32(warpgroup_idx(sync) + 1)
 
 
-def warpgroup_barrier() -> None:
-    """Waits for the warpgroup's threads, and orders their memory accesses."""
+def _warpgroup_threads() -> Any:
     threads = -(-launch_shape().threads // WARP_SIZE) * WARP_SIZE
     if threads % WARPGROUP_SIZE:
-        members = minimum(threads - warpgroup_idx() * WARPGROUP_SIZE, WARPGROUP_SIZE)
-    else:
-        members = i32(WARPGROUP_SIZE)
-    ptx.emit("bar.sync $0, $1;", warpgroup_barrier_idx(), members)
+        return minimum(threads - warpgroup_idx() * WARPGROUP_SIZE, WARPGROUP_SIZE)
+    return i32(WARPGROUP_SIZE)
+
+
+def warpgroup_barrier() -> None:
+    """Waits for the warpgroup's threads, and orders their memory accesses."""
+    ptx.emit("bar.sync $0, $1;", warpgroup_barrier_idx(), _warpgroup_threads())
 
 
 def block_barrier() -> None:
@@ -164,6 +166,16 @@ def synchronize(scope: ThreadSubset) -> None:
     """Waits for the threads of the warp, warpgroup or block."""
     barriers = {ThreadSubset.WARP: warp_barrier, ThreadSubset.WARPGROUP: warpgroup_barrier}
     barriers.get(scope, block_barrier)()
+
+
+def vote(cond: Value, scope: ThreadSubset) -> Scalar:
+    """Returns whether a condition holds in every thread of the warp, warpgroup or block. They must all call it."""
+    text, operands = "bar.red.and.pred $0, 0, $1;", []
+    if scope == ThreadSubset.WARP:
+        text = "vote.sync.all.pred $0, $1, -1;"
+    elif scope == ThreadSubset.WARPGROUP:
+        text, operands = "bar.red.and.pred $0, $2, $3, $1;", [warpgroup_barrier_idx(), _warpgroup_threads()]
+    return Scalar(ptx.emit(text, cond, *operands, results=[types.integer(1)])[0])
 
 
 def commit_shared(scope: ThreadSubset = ThreadSubset.WARPGROUP) -> None:

@@ -1,0 +1,96 @@
+"""The registers that wgmma accumulates into."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mgpu.ir import ptx, types
+from mgpu.ir.bindings import Type, Value, ir
+from mgpu.ir.values import bitcast, vector_elements, vector_of
+from mgpu.lang.array import FragmentedArray
+from mgpu.layouts import WGMMA_LAYOUT
+
+
+def pin(registers: Sequence[Value]) -> list[Value]:
+    """Returns the same values, fixed at this point: LLVM moves neither their making nor their use across it."""
+    return ptx.emit("", *registers, results=[register.type for register in registers], tied=len(registers))
+
+
+def _check(shape: Sequence[int], dtype: Type) -> None:
+    if len(shape) != 2 or shape[0] % 64 or shape[1] % 8 or min(shape) <= 0:
+        raise ValueError(f"An accumulator's rows must be a multiple of 64 and its columns of 8, not {tuple(shape)}.")
+    if str(dtype) not in ("f32", "f16", "i32"):
+        raise ValueError(f"wgmma accumulates into f32, f16 or i32, not {dtype}. Convert the result afterwards.")
+    if shape[0] * shape[1] * types.bitwidth(dtype) > 255 * 32 * 128:
+        raise ValueError(
+            f"An accumulator of {tuple(shape)} {dtype} needs {shape[0] * shape[1] * types.bitwidth(dtype) // 4096} "
+            "registers in each thread, which has 255. Use a smaller tile, or split it between warpgroups."
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WGMMAAccumulator:
+    """A matrix that tensor cores may still be writing. It is a pytree, so loops can carry it.
+
+    It holds bare 32-bit registers in the order that the instruction takes, so carrying it adds no moves, which
+    would make ptxas wait for each multiplication. An integer accumulator's signedness is also that of the
+    operands in shared memory.
+    """
+
+    _registers: tuple[Value, ...]
+    shape: tuple[int, int]
+    mlir_dtype: Type
+    is_signed: bool | None
+    _layout: Any
+
+    @classmethod
+    def zero(cls, m: int, n: int, dtype: Any = None, *, is_signed: bool | None = None) -> "WGMMAAccumulator":
+        """Returns an `m` by `n` accumulator of zeros, in f32 unless `dtype` says otherwise."""
+        ty = ir.F32Type.get() if dtype is None else types.as_ir_type(dtype)
+        _check((m, n), ty)
+        zero = types.c(0, ty if types.bitwidth(ty) == 32 else types.integer(32))
+        registers = pin([zero] * (m * n * types.bitwidth(ty) // (128 * 32)))
+        return cls(tuple(registers), (m, n), ty, None if types.is_float(ty) else is_signed is not False, WGMMA_LAYOUT)
+
+    @classmethod
+    def from_registers(cls, registers: FragmentedArray, sync: bool = True) -> "WGMMAAccumulator":
+        """Returns an accumulator that starts as an array. Every `wgmma` fences, so `sync` changes nothing."""
+        ty = registers.mlir_dtype
+        _check(registers.shape, ty)
+        pairs = registers.to_layout(WGMMA_LAYOUT).registers.flat
+        if types.bitwidth(ty) == 16:
+            words = [bitcast(pair, types.integer(32)) for pair in pairs]
+        else:
+            words = [element for pair in pairs for element in vector_elements(pair)]
+        # A splat cannot hold the product.
+        layout = registers.layout if registers.registers.size > 1 else WGMMA_LAYOUT
+        return cls(tuple(pin(words)), (registers.shape[0], registers.shape[1]), ty, registers.is_signed, layout)
+
+    @property
+    def value(self) -> FragmentedArray:
+        """The matrix as an array. Ask for it after the wait: no read of it can then move ahead of that."""
+        words = pin(self._registers)
+        if types.bitwidth(self.mlir_dtype) == 16:
+            pairs = [bitcast(word, ir.VectorType.get((2,), self.mlir_dtype)) for word in words]
+        else:
+            pairs = [vector_of(words[i : i + 2]) for i in range(0, len(words), 2)]
+        registers = np.empty(len(pairs), object)
+        registers[:] = pairs
+        registers = registers.reshape(WGMMA_LAYOUT.registers_shape(self.shape))
+        array = FragmentedArray(_registers=registers, _layout=WGMMA_LAYOUT, _is_signed=self.is_signed)
+        return array.to_layout(self._layout)
+
+    def row_blocks(self) -> list[list[Value]]:
+        """Returns the registers of each block of 64 rows."""
+        count = len(self._registers) // (self.shape[0] // 64)
+        return [list(self._registers[i : i + count]) for i in range(0, len(self._registers), count)]
+
+    def with_row_blocks(self, blocks: Sequence[Sequence[Value]]) -> "WGMMAAccumulator":
+        """Returns an accumulator like this one that holds those registers."""
+        return dataclasses.replace(self, _registers=tuple(register for block in blocks for register in block))
+
+
+jax.tree_util.register_dataclass(WGMMAAccumulator, ["_registers"], ["shape", "mlir_dtype", "is_signed", "_layout"])

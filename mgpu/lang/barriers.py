@@ -1,0 +1,229 @@
+"""Barriers in shared memory (mbarriers), on which threads and asynchronous copies arrive."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+from mgpu.ir import ptx, targets, types
+from mgpu.ir.bindings import Value, ir
+from mgpu.ir.values import getelementptr, memref_ptr
+from mgpu.lang.clusters import get_cluster_ptr
+from mgpu.lang.control import Variable
+from mgpu.lang.scalars import Scalar, condition, convert, i32
+from mgpu.lang.scratch import Arena, ScratchKind
+from mgpu.lang.threads import ThreadSubset, cluster_idx, single_thread, synchronize, vote
+
+MBARRIER_BYTES = 8
+MAX_COUNT = (1 << 20) - 1
+# `wait()` keeps one bit of phase for each barrier, in one register.
+_MAX_TRACKED = 64
+
+
+def check_count(count: Any, what: str, least: int = 1, most: int = MAX_COUNT) -> None:
+    """Refuses a static count that a barrier cannot hold."""
+    if not isinstance(count, numbers.Integral) or not least <= int(count) <= most:
+        raise ValueError(f"{what} must be an integer from {least} to {most:,}, and is {count!r}.")
+
+
+def check_barrier_offset(offset: Value | int, count: int) -> None:
+    """Refuses a static index outside an array of barriers."""
+    if not isinstance(offset, ir.Value) and not 0 <= offset < count:
+        raise IndexError(f"Barrier offset {offset} is out of bounds for an array of {count}.")
+
+
+def check_single_barrier(count: int) -> None:
+    """Refuses an operation on a whole array of barriers."""
+    if count != 1:
+        raise ValueError(f"Operation is only valid for a single barrier, and this is an array of {count}. Index it.")
+
+
+def before_thread_sync(*, sync_threads: bool, scope: ThreadSubset = ThreadSubset.WARPGROUP) -> None:
+    """Orders the thread's tcgen05 work before its next arrival. `sync_threads` lets one thread arrive for all."""
+    if targets.has("tcgen05"):
+        ptx.emit("tcgen05.fence::before_thread_sync;")
+    if sync_threads:
+        synchronize(scope)
+
+
+def _after_thread_sync() -> None:
+    if targets.has("tcgen05"):
+        ptx.emit("tcgen05.fence::after_thread_sync;")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BarrierRef:
+    """An mbarrier, or an array of them to index.
+
+    A phase completes once all the expected arrivals, and all the bytes announced to it, have come.
+    """
+
+    base_address: Value
+    offset: Value
+    phases: Variable | None
+    num_barriers: int
+
+    @staticmethod
+    def initialize(barrier_memref: Value, arrival_count: int = 1) -> "BarrierRef":
+        """Makes barriers of a row of i64 in shared memory. Synchronise the block before anything uses them."""
+        check_count(arrival_count, "A barrier's arrival count")
+        (count,) = barrier_memref.type.shape
+        phases = Variable(types.c(0, types.integer(32 if count <= 32 else 64))) if count <= _MAX_TRACKED else None
+        barriers = BarrierRef(memref_ptr(barrier_memref), i32(0), phases, count)
+        with single_thread():
+            for barrier in barriers:
+                ptx.emit(f"mbarrier.init.shared::cta.b64 [$0], {arrival_count};", barrier.get_ptr())
+        return barriers
+
+    def __iter__(self) -> Iterator["BarrierRef"]:
+        return (self[position] for position in range(self.num_barriers))
+
+    def __getitem__(self, offset: Value | int) -> "BarrierRef":
+        check_barrier_offset(offset, self.num_barriers)
+        return dataclasses.replace(self, offset=i32(offset) + self.offset, num_barriers=1)
+
+    def get_ptr(self) -> Value:
+        """Returns the barrier's address."""
+        check_single_barrier(self.num_barriers)
+        return getelementptr(self.base_address, [self.offset], types.integer(64))
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the barrier may belong to another block, which allows arrivals but not waits."""
+        return bool(self.base_address.type == types.pointer_type(types.CLUSTER_SPACE))
+
+    def remap_to_cluster(self, dim: Any, idx: Value | int) -> "BarrierRef":
+        """Returns the same barrier in the block whose coordinate along `dim` is `idx`."""
+        return self.in_block(cluster_idx(dim, idx))
+
+    def in_block(self, rank: Value | int) -> "BarrierRef":
+        """Returns the same barrier in the block of that rank in the cluster."""
+        return dataclasses.replace(self, base_address=get_cluster_ptr(self.base_address, rank))
+
+    def arrive(
+        self,
+        arrival_count: int = 1,
+        can_complete: bool = True,
+        orders_tensor_core: bool = False,
+        predicate: Value | None = None,
+        scope: ThreadSubset = ThreadSubset.WARPGROUP,
+    ) -> None:
+        """Arrives `arrival_count` times from each thread where `predicate` holds."""
+        check_count(arrival_count, "The number of arrivals")
+        if orders_tensor_core:
+            before_thread_sync(sync_threads=predicate is not None, scope=scope)
+        if not can_complete and not self.is_remote:
+            self._update("arrive.noComplete", f", {arrival_count}", predicate=predicate)
+        elif arrival_count == 1:
+            self._update("arrive", predicate=predicate)
+        elif targets.has("tma"):
+            self._update("arrive", f", {arrival_count}", predicate=predicate)
+        else:
+            # Before sm_90, only an arrival that cannot complete the phase takes a count.
+            self.arrive(arrival_count - 1, can_complete=False, predicate=predicate)
+            self.arrive(predicate=predicate)
+
+    def arrive_expect_tx(
+        self, tx_count: int | Value, predicate: Value | None = None, tensor_core_order_scope: ThreadSubset | None = None
+    ) -> None:
+        """Arrives, and announces `tx_count` bytes that the phase must also wait for."""
+        if tensor_core_order_scope is not None:
+            before_thread_sync(sync_threads=predicate is not None, scope=tensor_core_order_scope)
+        self._update("arrive.expect_tx", ", $1", _byte_count(tx_count), predicate=predicate)
+
+    def complete_tx(self, tx_count: int | Value, predicate: Value | None = None) -> None:
+        """Reports that `tx_count` of the announced bytes have come."""
+        instruction = f"mbarrier.complete_tx.relaxed.{'cluster' if self.is_remote else 'cta'}.{self._space}.b64 [$0], $1;"
+        ptx.emit(instruction, self.get_ptr(), _byte_count(tx_count), predicate=_optional(predicate))
+
+    def wait_parity(self, parity: Value | int, orders_tensor_core: bool = False) -> None:
+        """Waits until the phase of that parity has completed. A new barrier counts as just past an odd phase."""
+        poll = "try_wait" if targets.has("tma") else "test_wait"
+        ptx.emit(
+            f"{{ .reg .pred done; poll: mbarrier.{poll}.parity.shared::cta.b64 done, [$0], $1; @!done bra poll; }}",
+            self._local_ptr(),
+            i32(parity),
+        )
+        if orders_tensor_core:
+            _after_thread_sync()
+
+    def wait(self, orders_tensor_core: bool = False) -> None:
+        """Waits for the next phase that this thread has not yet waited for."""
+        phases = self._tracked_phases()
+        parity, flipped = self.update_parities(phases.get())
+        phases.set(flipped)
+        self.wait_parity(parity, orders_tensor_core)
+
+    def test_parity(
+        self, parity: Value | int, orders_tensor_core: bool = False, scope: ThreadSubset = ThreadSubset.WARPGROUP
+    ) -> Scalar:
+        """Returns, without waiting, whether all the threads of `scope` saw the phase of that parity complete."""
+        instruction = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
+        (done,) = ptx.emit(instruction, self._local_ptr(), i32(parity), results=[types.integer(1)])
+        if orders_tensor_core:
+            _after_thread_sync()
+        return vote(done, scope)
+
+    def test(self, orders_tensor_core: bool = False, scope: ThreadSubset = ThreadSubset.WARPGROUP) -> Scalar:
+        """Returns whether `wait` would return at once. If so, this counts as that wait."""
+        phases = self._tracked_phases()
+        before = phases.get()
+        done = self.test_parity(self.update_parities(before)[0], orders_tensor_core, scope)
+        phases.set(before ^ (convert(done, before.type) << self.offset))
+        return done
+
+    def update_parities(self, parities: Value) -> tuple[Value, Value]:
+        """Given a bit for each barrier of the array, returns this one's, and all of them with this one flipped."""
+        mask = convert(1, parities.type) << convert(self.offset, parities.type)
+        return (mask & parities) != 0, mask ^ parities
+
+    @property
+    def _space(self) -> str:
+        return "shared::cluster" if self.is_remote else "shared::cta"
+
+    def _update(self, operation: str, suffix: str = "", *operands: Value, predicate: Value | None) -> None:
+        instruction = f"mbarrier.{operation}.{self._space}.b64 _, [$0]{suffix};"
+        ptx.emit(instruction, self.get_ptr(), *operands, predicate=_optional(predicate))
+
+    def _local_ptr(self) -> Value:
+        if self.is_remote:
+            raise ValueError("A block can wait only on its own barriers. Wait on the one that was remapped.")
+        return self.get_ptr()
+
+    def _tracked_phases(self) -> Variable:
+        if self.phases is None:
+            raise ValueError(f"wait() tracks arrays of up to {_MAX_TRACKED} barriers. Use wait_parity, or two arrays.")
+        return self.phases
+
+
+def _optional(predicate: Value | None) -> Value | None:
+    return None if predicate is None else condition(predicate)
+
+
+def _byte_count(count: int | Value) -> Value:
+    targets.require("tma", "Counting bytes on a barrier")
+    if not isinstance(count, ir.Value):
+        check_count(count, "The bytes counted on a barrier", least=0)
+    return i32(count)
+
+
+def check_array_length(num_barriers: int) -> None:
+    """Refuses an empty or absurdly long array of barriers."""
+    check_count(num_barriers, "num_barriers", most=1024)
+
+
+@dataclasses.dataclass(frozen=True)
+class Barrier(ScratchKind):
+    """Scratch for `num_barriers` mbarriers, each of whose phases takes `arrival_count` arrivals."""
+
+    arrival_count: int
+    num_barriers: int = 1
+    orders_tensor_core: bool = False
+
+    def __post_init__(self) -> None:
+        check_count(self.arrival_count, "arrival_count")
+        check_array_length(self.num_barriers)
+
+    def allocate(self, arena: Arena) -> BarrierRef:
+        arena.needs_sync = True
+        return BarrierRef.initialize(arena.control_words(self.num_barriers, types.integer(64)), self.arrival_count)

@@ -1,0 +1,103 @@
+"""A ring of buffers and barriers, through which a producer feeds consumers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from mgpu.ir.bindings import Value
+from mgpu.lang.barriers import Barrier, BarrierRef, check_count
+from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
+from mgpu.lang.control import Variable
+from mgpu.lang.refs import memref_slice
+from mgpu.lang.scalars import Scalar, select
+from mgpu.lang.scratch import Arena, ScratchKind, array_shape
+from mgpu.lang.threads import WARPS_IN_WARPGROUP, ThreadSubset
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot:
+    """One stage of a ring: its position, its buffers, and the barrier that says they are full."""
+
+    index: Scalar
+    buffers: Any
+    full: BarrierRef
+
+
+class _Cursor:
+    """A thread's place in a ring, and the parity of its lap."""
+
+    def __init__(self, stages: int) -> None:
+        self._stages = stages
+        self._index, self._parity = Variable(0), Variable(0)
+
+    def advance(self) -> tuple[Any, Any]:
+        """Returns the place and the parity, and moves on."""
+        index, parity = self._index.get(), self._parity.get()
+        wraps = index == self._stages - 1
+        self._index.set(select(wraps, 0, index + 1))
+        self._parity.set(parity ^ wraps)
+        return index, parity
+
+
+class RingRef:
+    """What a body gets for a `Ring`. Each thread keeps its own place, across loops and branches."""
+
+    def __init__(self, buffers: Any, full: BarrierRef, empty: CollectiveBarrierRef) -> None:
+        self._buffers, self._full, self._empty = buffers, full, empty
+        self._produced, self._consumed, self._released = (_Cursor(full.num_barriers) for _ in range(3))
+
+    def produce(self) -> Slot:
+        """Waits until the next slot is free, and returns it. Pass `slot.full` to the copies that fill it."""
+        index, parity = self._produced.advance()
+        self._empty[index].wait_parity(parity ^ 1)
+        return self._slot(index)
+
+    def consume(self) -> Slot:
+        """Waits until the next slot is full, and returns it."""
+        index, parity = self._consumed.advance()
+        self._full[index].wait_parity(parity)
+        return self._slot(index)
+
+    def release(self) -> None:
+        """Gives the oldest slot that this warpgroup still holds back to the producers."""
+        index, _ = self._released.advance()
+        self._empty[index].arrive(scope=ThreadSubset.WARP)
+
+    def _slot(self, index: Scalar) -> Slot:
+        return Slot(index, jax.tree.map(lambda ref: memref_slice(ref, index), self._buffers), self._full[index])
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring(ScratchKind):
+    """Scratch for a pipeline: `stages` copies of the pytree of arrays `slot`, and their barriers.
+
+    A slot is full after `arrivals` arrivals: by default one for each array, as one `async_copy` into each gives.
+    It is free again once `consumers` warpgroups have released it, in this block and in every block along
+    `collective_dims`. List there each dimension that a copy into the ring is multicast along.
+    """
+
+    slot: Any
+    stages: int
+    _: dataclasses.KW_ONLY
+    consumers: int = 1
+    arrivals: int | None = None
+    collective_dims: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        check_count(self.stages, "A ring's stages", most=1024)
+        check_count(self.consumers, "A ring's consumers, counted in warpgroups,", most=8)
+
+    def arrays(self) -> Any:
+        def stack(leaf: Any) -> jax.ShapeDtypeStruct:
+            array = array_shape(leaf, "Each entry of a ring's slot")
+            return jax.ShapeDtypeStruct((self.stages, *array.shape), array.dtype)
+
+        return jax.tree.map(stack, self.slot)
+
+    def allocate(self, arena: Arena) -> RingRef:
+        arrivals = len(jax.tree.leaves(self.slot)) if self.arrivals is None else self.arrivals
+        full = Barrier(arrivals, self.stages).allocate(arena)
+        empty = ClusterBarrier(self.collective_dims, self.consumers * WARPS_IN_WARPGROUP, self.stages).allocate(arena)
+        return RingRef(arena.own_arrays, full, empty)

@@ -1,0 +1,209 @@
+"""Issuing TMA loads, stores, reductions and prefetches."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mgpu.ir import ptx, targets, types
+from mgpu.ir.bindings import Value
+from mgpu.ir.values import getelementptr, memref_ptr
+from mgpu.lang import scalars
+from mgpu.lang.barriers import BarrierRef
+from mgpu.lang.clusters import cluster_collective_mask
+from mgpu.lang.control import loop
+from mgpu.lang.scalars import all_of, i32
+from mgpu.lang.threads import cluster_idx, dimensions
+from mgpu.lang.tma.descriptors import tensor_map
+from mgpu.lang.tma.options import REDUCTIONS, CopyPartition, Partitioned, map_data_type
+from mgpu.lang.tma.plan import Plan, UnplannableError, is_one_run, plan_boxes
+from mgpu.lang.tma.region import Region, region_of
+from mgpu.lang.trace import current_trace, launch_shape
+from mgpu.lang.transforms import MemRefTransform
+
+_MAX_UNROLLED = 8
+
+
+class Instruction:
+    """Numbers the operands of one instruction as its text is put together."""
+
+    def __init__(self) -> None:
+        self._operands: list[Value] = []
+
+    def operand(self, value: Value) -> str:
+        """Returns the text that stands for a value."""
+        self._operands.append(value)
+        return f"${len(self._operands) - 1}"
+
+    def vector(self, values: Sequence[Any], bits: int = 32) -> str:
+        """Returns the text that stands for a list of integers."""
+        return "{" + ", ".join(self.operand(scalars.convert(value, types.integer(bits))) for value in values) + "}"
+
+    def emit(self, text: str, predicate: Value | None) -> None:
+        """Emits the instruction."""
+        ptx.emit(text, *self._operands, predicate=predicate)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Piece:
+    """The text of one instruction's operands. A run of bytes has a size; a box has a rank."""
+
+    instruction: Instruction
+    form: str
+    gmem: str
+    smem: str
+    size: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Copy:
+    """The arguments that all kinds of TMA copy share."""
+
+    gmem_ref: Value
+    smem_ref: Value | None
+    gmem_slice: Any
+    transforms: Sequence[MemRefTransform]
+    swizzle: int
+    predicate: Value | None
+    promised_in_bounds: bool = False
+
+    def region(self, half: tuple[int, Value] | None = None) -> Region:
+        """Returns what the copy moves."""
+        return region_of(self.gmem_ref, self.smem_ref, self.gmem_slice, self.transforms, self.promised_in_bounds, half)
+
+    def plan(self, region: Region, needs_map: bool = False, reduction_op: str | None = None) -> Plan:
+        """Returns the instructions that move a region."""
+        if not (needs_map or self.swizzle or reduction_op) and is_one_run(region):
+            return Plan(region)
+        return plan_boxes(region, self.swizzle, map_data_type(self.gmem_ref.type.element_type, reduction_op))
+
+    def issue(self, plan: Plan, text: Callable[[Piece], str], only_where: Value | None = None) -> None:
+        """Emits each instruction of a plan."""
+        predicate = all_of(self.predicate, only_where)
+
+        def issue_one(number: Any) -> None:
+            piece = self._piece(plan, number)
+            piece.instruction.emit(text(piece), predicate)
+
+        if plan.instructions <= _MAX_UNROLLED:
+            for number in range(plan.instructions):
+                issue_one(number)
+        else:
+            with loop(i32(plan.instructions), unroll=False) as counter:
+                issue_one(counter)
+
+    def _piece(self, plan: Plan, number: Any) -> Piece:
+        instruction, region, byte = Instruction(), plan.region, types.integer(8)
+        coordinates, smem_offset = plan.box(number)
+        smem = ""
+        if self.smem_ref is not None:
+            smem = f"[{instruction.operand(getelementptr(memref_ptr(self.smem_ref), [i32(smem_offset)], byte))}]"
+        if plan.spec is not None:
+            gmem = f"[{instruction.operand(tensor_map(plan.spec))}, {instruction.vector(coordinates)}]"
+            return Piece(instruction, f".tensor.{len(coordinates)}d", gmem, smem, "")
+        start_bits = sum(scalars.convert(dim.start, types.integer(64)) * dim.stride_bits for dim in region.dims)
+        address = getelementptr(memref_ptr(self.gmem_ref), [start_bits // 8], byte)
+        return Piece(instruction, "", f"[{instruction.operand(address)}]", smem, f", {region.byte_count}")
+
+
+def _collective_dims(collective: Any) -> tuple[int, ...]:
+    cluster = launch_shape().cluster
+    return () if collective is None else tuple(dim for dim in dimensions(collective) if cluster[dim] > 1)
+
+
+def _own_share(copy: Copy, region: Region, dims: tuple[int, ...]) -> tuple[Plan, Value | None]:
+    """Returns this block's part of a collective copy. One that cannot be cut evenly is left to the first block."""
+    if not dims:
+        return copy.plan(region), None
+    rank = i32(cluster_idx(dims))
+    share = region.share(math.prod(launch_shape().cluster[dim] for dim in dims), rank)
+    try:
+        if share is not None:
+            return copy.plan(share), None
+    except UnplannableError:
+        pass
+    return copy.plan(region), rank == 0
+
+
+def _pair_region(copy: Copy, dims: tuple[int, ...], partition: CopyPartition) -> Region:
+    targets.require("tcgen05", "A leader-tracked copy", "Leave out leader_tracked for an ordinary multicast.")
+    if not isinstance(partition, CopyPartition):
+        raise TypeError(f"leader_tracked takes CopyPartition.PARTITIONED(axis) or .REPLICATED, not {partition!r}.")
+    cluster = launch_shape().cluster
+    if len(dims) != 1 or cluster[dims[0]] != 2 or math.prod(cluster[: dims[0]]) != 1:
+        raise ValueError(
+            f"A leader-tracked copy joins two neighbouring blocks, so its collective dimension must be the first "
+            f"of the cluster's that is not 1, and have size 2. The cluster is {cluster}."
+        )
+    return copy.region((partition.axis, i32(cluster_idx(dims))) if isinstance(partition, Partitioned) else None)
+
+
+def load(copy: Copy, barrier: BarrierRef, arrive: bool, collective: Any, partition: CopyPartition | None) -> None:
+    """Copies from global to shared memory, counting the bytes on a barrier."""
+    dims, modifier, mask = _collective_dims(collective), "", None
+    if partition is not None and collective is None:
+        raise ValueError("leader_tracked needs `collective`, the cluster dimension that holds the pair of blocks.")
+    if partition is not None and dims:
+        region = _pair_region(copy, dims, partition)
+        plan, only_where, modifier = copy.plan(region, needs_map=True), None, ".cta_group::2"
+        if arrive:
+            barrier.arrive_expect_tx(2 * region.byte_count, all_of(copy.predicate, cluster_idx(dims) == 0))
+        barrier = barrier.remap_to_cluster(dims[0], 0)
+    else:
+        region = copy.region()
+        plan, only_where = _own_share(copy, region, dims)
+        if arrive:
+            barrier.arrive_expect_tx(region.byte_count, copy.predicate)
+        if dims:
+            modifier = ".multicast::cluster"
+            mask = cluster_collective_mask(launch_shape().cluster, dims).astype(types.integer(16))
+    address = barrier.get_ptr()
+
+    def text(piece: Piece) -> str:
+        operand = piece.instruction.operand
+        return (
+            f"cp.async.bulk{piece.form}.shared::cluster.global.mbarrier::complete_tx::bytes{modifier} {piece.smem}, "
+            f"{piece.gmem}{piece.size}, [{operand(address)}]{'' if mask is None else ', ' + operand(mask)};"
+        )
+
+    copy.issue(plan, text, only_where)
+
+
+def prefetch(copy: Copy, collective: Any, partition: CopyPartition | None) -> None:
+    """Starts bringing a region into the L2 cache."""
+    dims = _collective_dims(collective)
+    if partition is not None and dims:
+        plan, only_where = copy.plan(_pair_region(copy, dims, partition), needs_map=True), None
+    else:
+        plan, only_where = _own_share(copy, copy.region(), dims)
+    copy.issue(plan, lambda piece: f"cp.async.bulk.prefetch{piece.form}.L2.global {piece.gmem}{piece.size};", only_where)
+
+
+def store(copy: Copy, commit: bool, reduction_op: str | None) -> None:
+    """Copies or reduces from shared to global memory."""
+    plan = copy.plan(copy.region(), reduction_op=reduction_op)
+    name, reduction = ("cp", "") if reduction_op is None else ("cp.reduce", "." + REDUCTIONS[reduction_op][0])
+    copy.issue(
+        plan,
+        lambda p: f"{name}.async.bulk{p.form}.global.shared::cta{reduction}.bulk_group {p.gmem}, {p.smem}{p.size};",
+    )
+    if commit:
+        commit_stores()
+    current_trace().at_exit("bulk stores", _drain_stores)
+
+
+def commit_stores() -> None:
+    """Closes the thread's current group of stores."""
+    ptx.emit("cp.async.bulk.commit_group;")
+
+
+def await_stores(allow_groups: int, read_only: bool) -> None:
+    """Waits until at most `allow_groups` of the thread's groups of stores are unfinished."""
+    if not isinstance(allow_groups, int) or allow_groups < 0:
+        raise ValueError(f"allow_groups must be a static count that is not negative, and is {allow_groups!r}.")
+    ptx.emit(f"cp.async.bulk.wait_group{'.read' if read_only else ''} {allow_groups};")
+
+
+def _drain_stores() -> None:
+    commit_stores()
+    await_stores(0, read_only=True)
