@@ -1,1 +1,129 @@
 """A Python DSL for NVIDIA kernels that also run, and are checked, on a CPU."""
+
+from mgpu.ir.types import bitwidth, bytewidth, dtype_to_ir_type, is_signed
+from mgpu.ir.values import bitcast, memref_ptr, ptr_as_memref
+from mgpu.lang.accumulator import WGMMAAccumulator
+from mgpu.lang.addresses import is_smem_ref, known_alignment
+from mgpu.lang.array import FragmentedArray, Rounding, concatenate, copy_tiled, optimization_barrier
+from mgpu.lang.barriers import Barrier, BarrierRef
+from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
+from mgpu.lang.clusters import get_cluster_ref
+from mgpu.lang.context import GLOBAL_BROADCAST, LaunchContext
+from mgpu.lang.control import ForResult, Variable, fori, if_else, loop, when, while_loop
+from mgpu.lang.cta_barriers import CtaBarrier, CtaBarrierRef
+from mgpu.lang.divisibility import is_known_divisible
+from mgpu.lang.indexing import DynamicSlice, ds, tile_shape
+from mgpu.lang.intrinsics import clock, globaltimer, nanosleep, prmt, redux, shfl_bfly, smid, warp_tree_reduce
+from mgpu.lang.partition import Partition, Partition1D
+from mgpu.lang.printing import debug_print
+from mgpu.lang.reallocation import set_max_registers
+from mgpu.lang.refs import memref_load, memref_store, memref_fold, memref_reshape, memref_slice, memref_transpose, memref_unfold, memref_unsqueeze
+from mgpu.lang.ring import Ring, RingRef, Slot
+from mgpu.lang.scalars import Scalar, c, ceil_div, maximum, minimum, select
+from mgpu.lang.scratch import Union, artificial_shared_memory_limit
+from mgpu.lang.spec import LoweringSemantics
+from mgpu.lang.threads import WARP_SIZE, WARPGROUP_SIZE, ThreadSubset, block_barrier, block_idx, cluster_barrier, cluster_idx, commit_shared, lane_idx, single_thread, single_thread_predicate, thread_idx, warp_barrier, warp_idx, warpgroup_barrier, warpgroup_idx
+from mgpu.lang.tma.options import AsyncCopyImplementation, CopyPartition, OOBFillMode
+from mgpu.lang.transforms import MemRefTransform, TileTransform, TransposeTransform
+from mgpu.lang.wgmma import wgmma, wgmma_commit, wgmma_wait
+from mgpu.lang.workspace import Semaphore, SemaphoreRef, Workspace
+from mgpu.layouts import WGMMA_LAYOUT
+
+__all__ = [
+    "bitwidth",
+    "bytewidth",
+    "dtype_to_ir_type",
+    "is_signed",
+    "bitcast",
+    "memref_ptr",
+    "ptr_as_memref",
+    "WGMMAAccumulator",
+    "is_smem_ref",
+    "known_alignment",
+    "FragmentedArray",
+    "Rounding",
+    "concatenate",
+    "copy_tiled",
+    "optimization_barrier",
+    "Barrier",
+    "BarrierRef",
+    "ClusterBarrier",
+    "CollectiveBarrierRef",
+    "get_cluster_ref",
+    "GLOBAL_BROADCAST",
+    "LaunchContext",
+    "ForResult",
+    "Variable",
+    "fori",
+    "if_else",
+    "loop",
+    "when",
+    "while_loop",
+    "CtaBarrier",
+    "CtaBarrierRef",
+    "is_known_divisible",
+    "DynamicSlice",
+    "ds",
+    "tile_shape",
+    "clock",
+    "globaltimer",
+    "nanosleep",
+    "prmt",
+    "redux",
+    "shfl_bfly",
+    "smid",
+    "warp_tree_reduce",
+    "Partition",
+    "Partition1D",
+    "debug_print",
+    "set_max_registers",
+    "memref_fold",
+    "memref_load",
+    "memref_store",
+    "memref_reshape",
+    "memref_slice",
+    "memref_transpose",
+    "memref_unfold",
+    "memref_unsqueeze",
+    "Ring",
+    "RingRef",
+    "Slot",
+    "Scalar",
+    "c",
+    "ceil_div",
+    "maximum",
+    "minimum",
+    "select",
+    "Union",
+    "artificial_shared_memory_limit",
+    "LoweringSemantics",
+    "WARP_SIZE",
+    "WARPGROUP_SIZE",
+    "ThreadSubset",
+    "block_barrier",
+    "block_idx",
+    "cluster_barrier",
+    "cluster_idx",
+    "commit_shared",
+    "lane_idx",
+    "single_thread",
+    "single_thread_predicate",
+    "thread_idx",
+    "warp_barrier",
+    "warp_idx",
+    "warpgroup_barrier",
+    "warpgroup_idx",
+    "AsyncCopyImplementation",
+    "CopyPartition",
+    "OOBFillMode",
+    "MemRefTransform",
+    "TileTransform",
+    "TransposeTransform",
+    "wgmma",
+    "wgmma_commit",
+    "wgmma_wait",
+    "Semaphore",
+    "SemaphoreRef",
+    "Workspace",
+    "WGMMA_LAYOUT",
+]

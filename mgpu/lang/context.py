@@ -115,7 +115,9 @@ class LaunchContext:
         is_load, transforms = _is_load(src_ref, dst_ref), as_transforms(gmem_transform)
         if implementation is AsyncCopyImplementation.CP_ASYNC:
             _refuse_given("cp.async", collective=collective, leader_tracked=leader_tracked, reduction_op=reduction_op)
-            cp_async.async_copy(
+            if not is_load:
+                raise ValueError("cp.async only loads into shared memory. Store with TMA or mgpu.copy_tiled.")
+            cp_async.copy_slice(
                 src_ref=src_ref,
                 dst_ref=dst_ref,
                 gmem_slice=gmem_slice,
@@ -124,7 +126,7 @@ class LaunchContext:
                 swizzle=swizzle,
                 arrive=arrive,
                 predicate=None if isinstance(predicate, _Default) else predicate,
-                oob_mode=oob_mode,
+                check_bounds=OOBFillMode(oob_mode) is not OOBFillMode.PROMISE_IN_BOUNDS,
             )
             return
         targets.require("tma", "A TMA copy", "Pass implementation=mgpu.AsyncCopyImplementation.CP_ASYNC.")
@@ -209,7 +211,7 @@ class LaunchContext:
 
     def await_cp_async_copy(self, allow_groups: int) -> None:
         """Waits until at most the latest `allow_groups` of the warpgroup's `cp.async` copies are unfinished."""
-        cp_async.await_copies(allow_groups)
+        cp_async.await_cp_async(allow_groups)
 
     def to_remote(self, ref: Value, peer: Value, **_: Any) -> NoReturn:
         """Refused: it names another GPU's memory."""

@@ -10,6 +10,8 @@ import jax
 
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import func, ir, make_context
+from mgpu.ir.errors import user_errors
+from mgpu.ir.locations import user_locations
 from mgpu.ir.program import Program
 from mgpu.lang import threads
 from mgpu.lang.context import LaunchContext
@@ -31,7 +33,7 @@ def _mlir_context() -> Iterator[None]:
         if not hasattr(_per_thread, "context"):
             _per_thread.context = make_context()
         context = _per_thread.context
-    with context, ir.Location.unknown():
+    with context, user_locations(), user_errors():
         yield
 
 

@@ -150,3 +150,26 @@ def is_contiguous(ref: Any) -> bool:
     shape = ref_type(ref).shape
     packed = get_contiguous_strides(shape)
     return all(size == 1 or x == y for size, x, y in zip(shape, ref_strides(ref), packed, strict=True))
+
+
+def memref_load(ref: Value, index: Any = ()) -> Value:
+    """Returns the one element of a reference that `index` selects. Each thread reads its own."""
+    return scalars.wrap(memref.load(ref, _element_index(ref, index)))
+
+
+def memref_store(value: Any, ref: Value, index: Any = ()) -> None:
+    """Writes a scalar or a Python number to the one element of a reference that `index` selects."""
+    element = ref_type(ref).element_type
+    if isinstance(value, ir.Value) and value.type != element:
+        raise TypeError(f"Cannot store a {value.type} to a reference of {element}. Convert it with .astype() first.")
+    memref.store(value if isinstance(value, ir.Value) else scalars.c(value, element), ref, _element_index(ref, index))
+
+
+def _element_index(ref: Value, index: Any) -> list[Value]:
+    shape = tuple(ref_type(ref).shape)
+    starts, _, dropped = parse_indices(index, shape)
+    if not all(dropped):
+        raise IndexError(f"One element of a reference of shape {shape} takes {len(shape)} integer indices.")
+    if element_bits(ref) < 8:
+        raise ValueError("Threads cannot address sub-byte elements one by one. Use a FragmentedArray.")
+    return [scalars.index(start) for start in starts]

@@ -1,0 +1,5 @@
+"""The kernel library. It is written with mgpu's public names only, so each kernel is also an example."""
+
+from mgpu.ops.gemm.api import matmul
+
+__all__ = ["matmul"]
