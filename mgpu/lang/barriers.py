@@ -133,7 +133,9 @@ class BarrierRef:
 
     def complete_tx(self, tx_count: int | Value, predicate: Value | None = None) -> None:
         """Reports that `tx_count` of the announced bytes have come."""
-        instruction = f"mbarrier.complete_tx.relaxed.{'cluster' if self.is_remote else 'cta'}.{self._space}.b64 [$0], $1;"
+        instruction = (
+            f"mbarrier.complete_tx.relaxed.{'cluster' if self.is_remote else 'cta'}.{self._space}.b64 [$0], $1;"
+        )
         ptx.emit(instruction, self.get_ptr(), _byte_count(tx_count), predicate=_optional(predicate))
 
     def wait_parity(self, parity: Value | int, orders_tensor_core: bool = False) -> None:

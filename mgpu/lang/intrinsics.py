@@ -87,7 +87,9 @@ def redux(x: Value, mask: Value | int, kind: Any) -> Scalar:
     targets.require("redux", "redux")
     suffix = _REDUX_SUFFIXES.get(str(kind))
     if suffix is None or x.type != types.integer(32):
-        raise ValueError(f"redux does {', '.join(_REDUX_SUFFIXES)} on i32, not {kind} on {x.type}. Use warp_tree_reduce.")
+        raise ValueError(
+            f"redux does {', '.join(_REDUX_SUFFIXES)} on i32, not {kind} on {x.type}. Use warp_tree_reduce."
+        )
     return Scalar(ptx.emit(f"redux.sync.{suffix} $0, $1, $2;", x, i32(mask), results=[x.type])[0])
 
 

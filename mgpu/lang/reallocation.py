@@ -60,7 +60,9 @@ def _evaluate(value: Value, thread: int, shape: LaunchShape, depth: int = 32) ->
         return None if not isinstance(known, int) else known & 1 if str(value.type) == "i1" else known
     if name in ("gpu.thread_id", "gpu.block_dim") or name.startswith("nvvm.read.ptx.sreg.tid."):
         dim = "xyz".index(str(op.attributes["dimension"]).rstrip(">")[-1] if name[0] == "g" else name[-1])
-        return shape.block[dim] if name == "gpu.block_dim" else thread // math.prod(shape.block[:dim]) % shape.block[dim]
+        return (
+            shape.block[dim] if name == "gpu.block_dim" else thread // math.prod(shape.block[:dim]) % shape.block[dim]
+        )
     if UNIFORM_COPY in op.attributes or name == "nvvm.shfl.sync":
         return _evaluate(op.operands[name == "nvvm.shfl.sync"], thread, shape, depth - 1)
     function: Any = _COMPARISONS[op.attributes["predicate"].value] if name == "cmpi" else _ARITHMETIC.get(name)
@@ -84,7 +86,10 @@ class _Request:
                 taken = _evaluate(parent.operands[0], warpgroup * WARPGROUP_SIZE, shape)
                 outcomes.append(None if taken is None else bool(taken) == (op.block == parent.regions[0].blocks[0]))
             elif parent.name == "scf.index_switch":
-                case, cases = _evaluate(parent.operands[0], warpgroup * WARPGROUP_SIZE, shape), parent.attributes["cases"]
+                case, cases = (
+                    _evaluate(parent.operands[0], warpgroup * WARPGROUP_SIZE, shape),
+                    parent.attributes["cases"],
+                )
                 region = parent.regions[list(cases).index(case) + 1 if case in list(cases) else 0]
                 outcomes.append(None if case is None else op.block == region.blocks[0])
             op = parent

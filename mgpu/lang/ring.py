@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from mgpu.ir.bindings import Value
 from mgpu.lang.barriers import Barrier, BarrierRef, check_count
 from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
 from mgpu.lang.control import Variable

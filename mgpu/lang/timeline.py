@@ -22,7 +22,9 @@ _CALIBRATION_NANOSECONDS = 10_000
 _NOMINAL_CYCLES_PER_NANOSECOND = 1.755
 
 
-def _track_events(words: npt.NDArray[np.uint32], start_clock: int, names: Sequence[str]) -> Iterator[tuple[str, str, int]]:
+def _track_events(
+    words: npt.NDArray[np.uint32], start_clock: int, names: Sequence[str]
+) -> Iterator[tuple[str, str, int]]:
     """Yields (region, "B" or "E", cycles since the track began), and ends the regions that a full log left open."""
     cycles, last, open_regions = 0, start_clock, []
     for tag, clock in words.reshape(-1, EVENT_WORDS).tolist():

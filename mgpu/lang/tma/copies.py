@@ -176,7 +176,9 @@ def prefetch(copy: Copy, collective: Any, partition: CopyPartition | None) -> No
         plan, only_where = copy.plan(_pair_region(copy, dims, partition), needs_map=True), None
     else:
         plan, only_where = _own_share(copy, copy.region(), dims)
-    copy.issue(plan, lambda piece: f"cp.async.bulk.prefetch{piece.form}.L2.global {piece.gmem}{piece.size};", only_where)
+    copy.issue(
+        plan, lambda piece: f"cp.async.bulk.prefetch{piece.form}.L2.global {piece.gmem}{piece.size};", only_where
+    )
 
 
 def store(copy: Copy, commit: bool, reduction_op: str | None) -> None:

@@ -38,7 +38,9 @@ def _pixels_and_channels(dst: Value, swizzle: int) -> tuple[int, int]:
     return pixels, channels
 
 
-def _spec(src: Value, dst: Value, bounds: Sequence[tuple[int, int]], steps: Sequence[int], swizzle: int) -> TensorMapSpec:
+def _spec(
+    src: Value, dst: Value, bounds: Sequence[tuple[int, int]], steps: Sequence[int], swizzle: int
+) -> TensorMapSpec:
     shape, bits, strides = tuple(src.type.shape), element_bits(src), ref_strides(src)
     limit = 1 << _FIELD_BITS[len(bounds)] - 1
     _require(all(-limit <= b < limit for pair in bounds for b in pair), f"window bounds from {-limit} to {limit - 1}")
