@@ -37,7 +37,7 @@ class CollectiveBarrierRef:
         groups = [dimensions(group) for group in dims]
         if leader_tracked and len(groups) > 1:
             raise ValueError("A leader-tracked barrier has one leader, so it takes one dimension or one group of them.")
-        peers = {(0, 0, 0)}
+        peers: set[tuple[int, ...]] = {(0, 0, 0)}
         for group in groups:
             peers.update(itertools.product(*(range(size if d in group else 1) for d, size in enumerate(cluster_shape))))
         barrier = BarrierRef.initialize(barrier_memref, arrival_count * len(peers))

@@ -21,6 +21,7 @@ class _Carry:
     """The structure and types of the values that cross a region's boundary."""
 
     def __init__(self, tree: Any, what: str) -> None:
+        self._structure: Any
         leaves, self._structure = jax.tree.flatten(tree)
         self._what = what
         self.values = [self._as_value(leaf) for leaf in leaves]
@@ -42,7 +43,7 @@ class _Carry:
     def flatten(self, tree: Any) -> list[Value]:
         """Returns the values of a pytree that must match this one."""
         leaves, structure = jax.tree.flatten(tree)
-        if structure != self._structure and (leaves or self.values):
+        if self._structure != structure and (leaves or self.values):
             raise ValueError(f"{self._what} must keep one structure, but {self._structure} became {structure}.")
         values = [self._as_value(leaf, ty) for leaf, ty in zip(leaves, self.types, strict=True)]
         for value, ty in zip(values, self.types, strict=True):

@@ -26,7 +26,8 @@ def _track_events(
     words: npt.NDArray[np.uint32], start_clock: int, names: Sequence[str]
 ) -> Iterator[tuple[str, str, int]]:
     """Yields (region, "B" or "E", cycles since the track began), and ends the regions that a full log left open."""
-    cycles, last, open_regions = 0, start_clock, []
+    cycles, last = 0, start_clock
+    open_regions: list[str] = []
     for tag, clock in words.reshape(-1, EVENT_WORDS).tolist():
         cycles, last = cycles + (clock - last) % (1 << 32), clock
         if tag % 2:

@@ -1,17 +1,16 @@
 """Hopper's asynchronous warpgroup matrix multiplication (PTX ISA 9.7.15)."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.values import bitcast
 from mgpu.lang.accumulator import WGMMAAccumulator, pin
 from mgpu.lang.array import FragmentedArray
-from mgpu.lang.matrix_descriptors import SharedOperand, Window
+from mgpu.lang.matrix_descriptors import SharedOperand
 from mgpu.lang.scalars import condition
 from mgpu.lang.trace import launch_shape
 from mgpu.layouts import WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_ACC_32BIT
@@ -55,13 +54,40 @@ def _kind(a: Type, b: Type, acc: Type) -> _Kind:
     return kind
 
 
-def _register_fragments(a: FragmentedArray) -> np.ndarray[Any, Any]:
-    """Returns an operand's registers as [block of 64 rows, step along K, the 4 that an instruction takes]."""
-    layout = _REGISTER_LAYOUTS[types.bitwidth(a.mlir_dtype)]
-    registers = pin([bitcast(register, types.integer(32)) for register in a.to_layout(layout).registers.flat])
-    fragments = np.empty(len(registers), object)
-    fragments[:] = registers
-    return fragments.reshape(a.shape[0] // _M, -1, 4)
+class _RegisterOperand:
+    """An `a` operand in registers."""
+
+    is_k_major = True
+
+    def __init__(self, array: FragmentedArray) -> None:
+        if not isinstance(array, FragmentedArray) or len(array.shape) != 2:
+            raise TypeError(f"`a` must be a 2-D FragmentedArray or a reference to shared memory, not {array!r}.")
+        self.array, self.element_type = array, array.mlir_dtype
+        self.other_size, self.k_size = array.shape
+
+    def fragments(self) -> list[list[Value]]:
+        """Returns the four registers that each instruction takes, by block of 64 rows and then by step along K."""
+        array = self.array.to_layout(_REGISTER_LAYOUTS[types.bitwidth(self.element_type)])
+        words = pin([bitcast(register, types.integer(32)) for register in array.registers.flat])
+        return [words[i : i + 4] for i in range(0, len(words), 4)]
+
+
+class _Descriptor(NamedTuple):
+    """Only a descriptor's low half varies at run time, so all the arithmetic on it is in 32 bits."""
+
+    low: Value
+    high: int
+
+
+def _descriptors(operand: SharedOperand, groups: Sequence[tuple[int, int]], k_step: int) -> list[_Descriptor]:
+    """Returns each instruction's descriptor, by group of rows or columns and then by step along K."""
+    address, descriptors = operand.encoded_address(), []
+    for (first, count), k in itertools.product(groups, range(0, operand.k_size, k_step)):
+        if (window := operand.window(first, count, k, k_step)) is None:
+            raise operand.layout_error()
+        low = address + (window.start // 16 + (window.leading_offset // 16 << 16))
+        descriptors.append(_Descriptor(low, window.stride_offset // 16 + (_SWIZZLE_CODES[operand.swizzle] << 30)))
+    return descriptors
 
 
 def _column_groups(b: SharedOperand, kind: _Kind, k_step: int) -> list[tuple[int, int]]:
@@ -76,32 +102,32 @@ def _column_groups(b: SharedOperand, kind: _Kind, k_step: int) -> list[tuple[int
     return groups
 
 
-class _Descriptors:
-    """Spells an operand's descriptors. Only their low halves vary, so all the arithmetic is in 32 bits."""
-
-    def __init__(self, operand: SharedOperand) -> None:
-        self._operand, self._address = operand, operand.encoded_address()
-
-    def halves(self, window: Window | None) -> tuple[Value, int]:
-        """Returns a descriptor's low and high 32 bits."""
-        if window is None:
-            raise self._operand.layout_error()
-        low = self._address + (window.start // 16 + (window.leading_offset // 16 << 16))
-        return low, window.stride_offset // 16 + (_SWIZZLE_CODES[self._operand.swizzle] << 30)
+def _modifiers(acc: WGMMAAccumulator, a: SharedOperand | _RegisterOperand, b: SharedOperand) -> tuple[str, str]:
+    """Returns the instruction's type suffixes, and the immediates that follow its operands."""
+    a_name, b_name = _KINDS[str(a.element_type)].name, _KINDS[str(b.element_type)].name
+    can_transpose = types.bitwidth(a.element_type) == 16
+    if not (can_transpose or (a.is_k_major and b.is_k_major)):
+        raise ValueError(
+            "wgmma transposes only 16-bit operands, so K must be the contiguous dimension of both. "
+            "Store `a` as (m, k) and `b` as (n, k), and pass `b` through mgpu.memref_transpose."
+        )
+    if a_name == "s8":
+        a_is_signed = a.array.is_signed if isinstance(a, _RegisterOperand) else acc.is_signed
+        return f"s32.{'s8' if a_is_signed else 'u8'}.{'s8' if acc.is_signed else 'u8'}", ""
+    transposes = [f", {int(not x.is_k_major)}" for x in (a, b) if can_transpose and isinstance(x, SharedOperand)]
+    return f"{acc.mlir_dtype}.{a_name}.{b_name}", ", 1, 1" + "".join(transposes)
 
 
 def _multiply(
-    opcode: str, immediates: str, acc: list[Value], a: Any, b: tuple[Value, int], accumulate: Value
+    opcode: str, immediates: str, acc: list[Value], a: _Descriptor | list[Value], b: _Descriptor, accumulate: Value
 ) -> list[Value]:
-    """Emits one instruction. `a` is a descriptor's halves, or a list of four registers."""
+    """Emits one instruction."""
     scale, b_low, a_first = (2 * len(acc) + i for i in range(3))
-    setup = f".reg .b64 a, b; mov.b64 b, {{${b_low}, {b[1]:#x}}};"
-    if isinstance(a, tuple):
-        setup, a_text, a = f"{setup} mov.b64 a, {{${a_first}, {a[1]:#x}}};", "a", [a[0]]
-    else:
-        a_text = ptx.register_list(a_first, 4)
+    setup, a_text = f".reg .b64 a, b; mov.b64 b, {{${b_low}, {b.high:#x}}};", ptx.register_list(a_first, 4)
+    if isinstance(a, _Descriptor):
+        setup, a_text, a = f"{setup} mov.b64 a, {{${a_first}, {a.high:#x}}};", "a", [a.low]
     text = f"{{ {setup}\n{opcode} {ptx.register_list(0, len(acc))}, {a_text}, b, ${scale}{immediates}; }}"
-    return ptx.emit(text, *acc, accumulate, b[0], *a, results=[acc[0].type] * len(acc), tied=len(acc))
+    return ptx.emit(text, *acc, accumulate, b.low, *a, results=[acc[0].type] * len(acc), tied=len(acc))
 
 
 def wgmma(
@@ -118,61 +144,29 @@ def wgmma(
         raise ValueError(f"wgmma takes a warpgroup of 128 threads, and the block has {launch_shape().threads}.")
     if not isinstance(acc, WGMMAAccumulator):
         raise TypeError("`acc` must be a WGMMAAccumulator. Make one with its zero() or from_registers().")
+    lhs = SharedOperand(a, "a", k_axis=1, swizzle=swizzle) if isinstance(a, ir.Value) else _RegisterOperand(a)
     rhs = SharedOperand(b, "b", k_axis=0, swizzle=swizzle)
-    lhs = SharedOperand(a, "a", k_axis=1, swizzle=swizzle) if isinstance(a, ir.Value) else None
-    a_type, a_shape = (lhs.element_type, (lhs.other_size, lhs.k_size)) if lhs else (a.mlir_dtype, tuple(a.shape))
-    kind = _kind(a_type, rhs.element_type, acc.mlir_dtype)
-    k_step, (m, n) = _K_BYTES // types.bytewidth(a_type), acc.shape
-    if (a_shape, n) != ((m, rhs.k_size), rhs.other_size) or rhs.k_size % k_step or not rhs.k_size:
+    kind = _kind(lhs.element_type, rhs.element_type, acc.mlir_dtype)
+    k_step, k = _K_BYTES // types.bytewidth(lhs.element_type), lhs.k_size
+    if (*acc.shape, k) != (lhs.other_size, rhs.other_size, rhs.k_size) or k % k_step or not k:
         raise ValueError(
             f"wgmma needs shapes (m, n) += (m, k) @ (k, n) with k a multiple of {k_step}, "
-            f"and got {acc.shape} += {a_shape} @ {(rhs.k_size, rhs.other_size)}."
+            f"and got {acc.shape} += {(lhs.other_size, k)} @ {(rhs.k_size, rhs.other_size)}."
         )
-    opcode_types, immediates = _modifiers(acc, a, lhs, rhs, a_type)
-    groups = _column_groups(rhs, kind, k_step)
-    lhs_source = _Descriptors(lhs) if lhs else _register_fragments(a)
-    rhs_source = _Descriptors(rhs)
-    rows = acc.row_blocks()
-    per_column = len(rows[0]) / n
-    scale, always = condition(accumulate), condition(True)
+    suffixes, immediates = _modifiers(acc, lhs, rhs)
+    blocks, groups, steps = acc.row_blocks(), _column_groups(rhs, kind, k_step), k // k_step
+    row_groups = [(first, _M) for first in range(0, lhs.other_size, _M)]
+    a_parts = lhs.fragments() if isinstance(lhs, _RegisterOperand) else _descriptors(lhs, row_groups, k_step)
+    b_parts = _descriptors(rhs, groups, k_step)
+    scales = [condition(accumulate), *[condition(True)] * (steps - 1)]
 
     ptx.emit("wgmma.fence.sync.aligned;")
-    for step, k in enumerate(range(0, rhs.k_size, k_step)):
-        for block, registers in enumerate(rows):
-            a_part: Any
-            if isinstance(lhs_source, _Descriptors):
-                a_part = lhs_source.halves(lhs and lhs.window(block * _M, _M, k, k_step))
-            else:
-                a_part = list(lhs_source[block, step])
-            for first, width in groups:
-                columns = slice(int(first * per_column), int((first + width) * per_column))
-                opcode = f"wgmma.mma_async.sync.aligned.m{_M}n{width}k{k_step}.{opcode_types}"
-                b_part = rhs_source.halves(rhs.window(first, width, k, k_step))
-                registers[columns] = _multiply(
-                    opcode, immediates, registers[columns], a_part, b_part, always if step else scale
-                )
-    return acc.with_row_blocks(rows)
-
-
-def _modifiers(
-    acc: WGMMAAccumulator, a: Any, lhs: SharedOperand | None, rhs: SharedOperand, a_type: Type
-) -> tuple[str, str]:
-    """Returns the instruction's type suffixes, and the immediates that follow its operands."""
-    shared = [operand for operand in (lhs, rhs) if operand is not None]
-    a_name, b_name = _KINDS[str(a_type)].name, _KINDS[str(rhs.element_type)].name
-    can_transpose = types.bitwidth(a_type) == 16
-    for operand in shared:
-        if not (operand.is_k_major or can_transpose):
-            raise ValueError(
-                f"wgmma transposes only 16-bit operands, so K must be the contiguous dimension of `{operand.name}`. "
-                "Store `a` as (m, k) and `b` as (n, k), and pass `b` through mgpu.memref_transpose."
-            )
-    if a_name == "s8":
-        b_name = "s8" if acc.is_signed else "u8"
-        a_name = b_name if lhs else "s8" if a.is_signed else "u8"
-        return f"s32.{a_name}.{b_name}", ""
-    transposes = "".join(f", {int(not operand.is_k_major)}" for operand in shared) if can_transpose else ""
-    return f"{acc.mlir_dtype}.{a_name}.{b_name}", ", 1, 1" + transposes
+    for step, (i, block), (j, (first, width)) in itertools.product(range(steps), enumerate(blocks), enumerate(groups)):
+        columns = slice(*(column * len(block) // rhs.other_size for column in (first, first + width)))
+        opcode = f"wgmma.mma_async.sync.aligned.m{_M}n{width}k{k_step}.{suffixes}"
+        a_part, b_part = a_parts[i * steps + step], b_parts[j * steps + step]
+        block[columns] = _multiply(opcode, immediates, block[columns], a_part, b_part, scales[step])
+    return acc.with_row_blocks(blocks)
 
 
 def wgmma_commit() -> None:
