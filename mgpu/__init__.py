@@ -1,5 +1,8 @@
 """A Python DSL for NVIDIA kernels that also run, and are checked, on a CPU."""
 
+from mgpu.compiler.assembler import PerformanceWarning
+from mgpu.compiler.pipeline import CompiledKernel, Resources
+from mgpu.compiler.toolchain import ToolchainError
 from mgpu.ir.types import bitwidth, bytewidth, dtype_to_ir_type, is_signed
 from mgpu.ir.values import bitcast, memref_ptr, ptr_as_memref
 from mgpu.lang.accumulator import WGMMAAccumulator
@@ -54,6 +57,12 @@ from mgpu.lang.transforms import MemRefTransform, TileTransform, TransposeTransf
 from mgpu.lang.wgmma import wgmma, wgmma_commit, wgmma_wait
 from mgpu.lang.workspace import Semaphore, SemaphoreRef, Workspace
 from mgpu.layouts import WGMMA_LAYOUT
+from mgpu.runtime.devices import current_target, target
+from mgpu.runtime.inspection import compile
+from mgpu.runtime.kernels import as_gpu_kernel
+
+# The kernel library uses the names above.
+from mgpu import ops  # isort: skip
 
 __all__ = [
     "GLOBAL_BROADCAST",
@@ -65,6 +74,7 @@ __all__ = [
     "BarrierRef",
     "ClusterBarrier",
     "CollectiveBarrierRef",
+    "CompiledKernel",
     "CopyPartition",
     "CtaBarrier",
     "CtaBarrierRef",
@@ -77,6 +87,8 @@ __all__ = [
     "OOBFillMode",
     "Partition",
     "Partition1D",
+    "PerformanceWarning",
+    "Resources",
     "Ring",
     "RingRef",
     "Rounding",
@@ -86,12 +98,14 @@ __all__ = [
     "Slot",
     "ThreadSubset",
     "TileTransform",
+    "ToolchainError",
     "TransposeTransform",
     "Union",
     "Variable",
     "WGMMAAccumulator",
     "Workspace",
     "artificial_shared_memory_limit",
+    "as_gpu_kernel",
     "bitcast",
     "bitwidth",
     "block_barrier",
@@ -103,8 +117,10 @@ __all__ = [
     "cluster_barrier",
     "cluster_idx",
     "commit_shared",
+    "compile",
     "concatenate",
     "copy_tiled",
+    "current_target",
     "debug_print",
     "ds",
     "dtype_to_ir_type",
@@ -130,6 +146,7 @@ __all__ = [
     "memref_unsqueeze",
     "minimum",
     "nanosleep",
+    "ops",
     "optimization_barrier",
     "prmt",
     "ptr_as_memref",
@@ -140,6 +157,7 @@ __all__ = [
     "single_thread",
     "single_thread_predicate",
     "smid",
+    "target",
     "thread_idx",
     "tile_shape",
     "warp_barrier",

@@ -67,6 +67,7 @@ def current_line() -> SourceLine | None:
 
 def source_line(location: Any) -> SourceLine | None:
     """Returns the line that an MLIR location points to, if it names one."""
+    location = ir.Location.from_attr(location.attr, location.context)  # Diagnostics' locations lack their subclass.
     if isinstance(location, ir.FileLineColLoc):
         return SourceLine(location.filename, location.start_line)
     if isinstance(location, ir.NameLoc):

@@ -1,0 +1,1 @@
+"""From a traced kernel to LLVM IR, PTX and a cubin."""

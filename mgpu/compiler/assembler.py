@@ -1,0 +1,93 @@
+"""PTX to a cubin with ptxas, and a cubin to SASS with nvdisasm."""
+
+import dataclasses
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from mgpu.compiler import toolchain
+from mgpu.ir import errors
+from mgpu.ir.locations import SourceLine
+from mgpu.ir.targets import Target
+
+# What ptxas's notes mean, by a phrase of each.
+_ADVICE = {
+    "setmaxnreg": "Give each warpgroup at least the registers that its code needs.",
+    "serialized": "Do not touch accumulators, print or assert while a wgmma is in flight; or use a smaller tile.",
+    "injected": "Fence before a wgmma and wait for it before its registers are used.",
+}
+
+
+class PerformanceWarning(UserWarning):
+    """ptxas compiled a kernel, but spilled registers, serialised wgmma or ignored a register reallocation."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    """What ptxas made of a kernel."""
+
+    cubin: bytes
+    registers: int
+    spill_bytes: int
+    notes: tuple[str, ...]
+
+
+def _run(tool: str, arguments: list[str], folder: str) -> subprocess.CompletedProcess[str]:
+    command = [str(toolchain.find_program(tool)), *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+
+
+def assemble(ptx: str, target: Target) -> Binary:
+    """Runs ptxas. PTX that it refuses is a ValueError at the user's line."""
+    with tempfile.TemporaryDirectory(prefix="mgpu-") as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        run = _run("ptxas", ["-v", f"-arch={target.name}", "kernel.ptx", "-o", "kernel.cubin"], folder)
+        log = run.stdout + run.stderr
+        if run.returncode:
+            raise _refusal(ptx, log, run.returncode)
+        cubin = Path(folder, "kernel.cubin").read_bytes()
+    registers = max(map(int, re.findall(r"Used (\d+) registers", log)), default=0)
+    spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    notes = [_explained(note) for note in dict.fromkeys(re.findall(r"\(C75\d\d\).*", log))]
+    if spill_bytes:
+        notes.append(f"{spill_bytes} bytes of registers spill to memory. Hold smaller tiles, or use fewer threads.")
+    return Binary(cubin, registers, spill_bytes, tuple(notes))
+
+
+def _explained(note: str) -> str:
+    return " ".join([note.rstrip(". ") + ".", *(advice for phrase, advice in _ADVICE.items() if phrase in note)])
+
+
+def _refusal(ptx: str, log: str, status: int) -> Exception:
+    complaints = list(dict.fromkeys(re.findall(r"(?:error|fatal)\s*: (?!Ptx assembly aborted)(.*)", log)))
+    if status < 0 or not complaints:
+        return toolchain.ToolchainError(f"ptxas failed with status {status}: {log.strip()[-1000:]}")
+    message = "ptxas refuses this kernel: " + "; ".join(complaints[:3]).rstrip(".") + "."
+    if re.search("Insufficient registers|Register allocation failed", log):
+        message += (
+            " It needs too many registers: a block's threads share 65,536, and each has at most 255. "
+            "Hold smaller tiles, use fewer threads, or reallocate with mgpu.set_max_registers."
+        )
+    error = ValueError(message)
+    if place := re.search(r"line (\d+); (?:error|fatal)", log):
+        errors.locate(error, _source_line(ptx, int(place[1])))
+    return error
+
+
+def _source_line(ptx: str, line_number: int) -> SourceLine | None:
+    before = re.findall(r"\.loc\s+(\d+) (\d+)", "\n".join(ptx.split("\n")[:line_number]))
+    files = dict(re.findall(r'\.file\s+(\d+) "(.*)"', ptx))
+    return SourceLine(files[before[-1][0]], int(before[-1][1])) if before and before[-1][0] in files else None
+
+
+def disassemble(cubin: bytes) -> str:
+    """Returns a cubin's SASS."""
+    with tempfile.TemporaryDirectory(prefix="mgpu-") as folder:
+        Path(folder, "kernel.cubin").write_bytes(cubin)
+        run = _run("nvdisasm", ["--print-code", "--no-dataflow", "kernel.cubin"], folder)
+    if run.returncode:
+        raise toolchain.ToolchainError(
+            f"nvdisasm failed: {run.stderr.strip()[-1000:]}. Run `pip install --upgrade nvidia-cuda-nvdisasm`."
+        )
+    return run.stdout

@@ -1,0 +1,134 @@
+"""The stages in order, each run when it is first needed, and the cache of their results."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import math
+import threading
+import warnings
+
+from mgpu.compiler import assembler, codegen
+from mgpu.compiler.translate import translate
+from mgpu.ir.program import Program
+from mgpu.ir.targets import Target
+
+_CACHED_KERNELS = 128
+_REGISTER_FILE = 65536
+_MOST_REGISTERS = 255
+# More than ptxas needs beside an instruction's own operands.
+_REGISTER_HEADROOM = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Resources:
+    """What a kernel takes: registers and spilled bytes for each thread, and shared memory for each block."""
+
+    registers: int
+    spill_bytes: int
+    smem_bytes: int
+
+
+@dataclasses.dataclass
+class _Code:
+    """The stages that depend on nothing but the LLVM IR and the target."""
+
+    target: Target
+    llvm: str
+    ptx: str
+
+    @functools.cached_property
+    def binary(self) -> assembler.Binary:
+        return assembler.assemble(self.ptx, self.target)
+
+    @functools.cached_property
+    def sass(self) -> str:
+        return assembler.disassemble(self.binary.cubin)
+
+
+_cache: collections.OrderedDict[str, _Code] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+class CompiledKernel:
+    """One kernel at every stage of compilation, for one target."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._warned = False
+        with _lock:  # An MLIR context serves one thread at a time.
+            translation = translate(program)
+            self._widest_instruction = translation.widest_instruction
+            self._digest = hashlib.sha256(f"{program.target.name}\n{translation.text}".encode()).hexdigest()
+            if self._digest not in _cache:
+                _cache[self._digest] = _Code(program.target, *codegen.generate_ptx(translation, program.target))
+            self._code = _cache[self._digest]
+            _cache.move_to_end(self._digest)
+            if len(_cache) > _CACHED_KERNELS:
+                _cache.popitem(last=False)
+
+    def __repr__(self) -> str:
+        return f"<CompiledKernel {self.name} for {self.target}>"
+
+    @property
+    def name(self) -> str:
+        """The kernel's symbol in its PTX and cubin."""
+        return self._program.entry
+
+    @property
+    def target(self) -> str:
+        """The architecture, such as `sm_90a`."""
+        return self._program.target.name
+
+    @property
+    def digest(self) -> str:
+        """A hash of the kernel's code and target."""
+        return self._digest
+
+    @property
+    def mlir(self) -> str:
+        """The traced body."""
+        return str(self._program.module)
+
+    @property
+    def llvm(self) -> str:
+        """The LLVM IR, after optimisation."""
+        return self._code.llvm
+
+    @property
+    def ptx(self) -> str:
+        """The PTX, which is also what the simulator runs."""
+        return self._code.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        """The binary that the GPU runs."""
+        return self._assembled().cubin
+
+    @property
+    def sass(self) -> str:
+        """The binary's disassembly."""
+        self._assembled()
+        return self._code.sass
+
+    @property
+    def resources(self) -> Resources:
+        """The registers, spills and shared memory that the kernel takes."""
+        binary = self._assembled()
+        return Resources(binary.registers, binary.spill_bytes, self._program.smem_bytes)
+
+    def _assembled(self) -> assembler.Binary:
+        binary = self._code.binary
+        if not self._warned:
+            self._warned = True
+            for note in binary.notes:
+                warnings.warn(f"{self.name} on {self.target}: {note}", assembler.PerformanceWarning, stacklevel=3)
+        return binary
+
+    def check_registers(self, always: bool = False) -> None:
+        """Raises what ptxas would for too many registers. Unless `always`, it runs only where that could happen."""
+        # ptxas spills whatever else does not fit, but it cannot split one instruction's operands.
+        threads = math.ceil(math.prod(self._program.block) / 128) * 128
+        budget = self._program.launch_registers or min(_MOST_REGISTERS, _REGISTER_FILE // threads)
+        if always or self._widest_instruction + _REGISTER_HEADROOM > budget:
+            self._assembled()

@@ -1,0 +1,88 @@
+"""Translation of a traced kernel to LLVM IR, in one walk. Each `*_ops` module adds its rows to one table."""
+
+import dataclasses
+import math
+import re
+
+from mgpu.compiler.translate import (  # noqa: F401
+    access_ops,
+    constants,
+    float_ops,
+    gpu_ops,
+    inline_asm,
+    integer_ops,
+    llvm_ops,
+    math_ops,
+    memory,
+    memref_ops,
+    nvvm_ops,
+    print_ops,
+    vector_ops,
+)
+from mgpu.compiler.translate.builder import Builder
+from mgpu.compiler.translate.control_ops import translate_region
+from mgpu.compiler.translate.debug_info import DebugInfo
+from mgpu.compiler.translate.llvm_types import Val
+from mgpu.ir import errors, locations, targets
+from mgpu.ir.bindings import Operation, ir
+from mgpu.ir.program import Program
+
+# Not `vprintf`, and not starting like `__assertfail` or libdevice's functions, which share the module.
+_ENTRY_NAME = re.compile(r"(?!vprintf$|WARP_SZ$|__|_$)[A-Za-z_][A-Za-z0-9_]*")
+_TENSOR_MAP_PARAMETER = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    """A kernel's LLVM IR before optimisation, and what the later stages must know of it."""
+
+    text: str
+    libdevice_functions: tuple[str, ...]
+    widest_instruction: int  # The most 32-bit registers that one instruction reads or writes.
+    debug: DebugInfo
+
+
+def translate(program: Program) -> Translation:
+    """Returns the LLVM IR of a kernel. An op that cannot be translated is an error at the user's line."""
+    if not _ENTRY_NAME.fullmatch(program.entry):
+        raise ValueError(f"{program.entry!r} cannot name a PTX kernel. Give another kernel_name.")
+    with program.module.context, targets.tracing_for(program.target):
+        errors.verify(program.module.operation)
+        function = ir.SymbolTable(program.module.operation)[program.entry].operation
+        b = Builder(program, DebugInfo(program.entry, locations.source_line(function.location)))
+        parameters = _translate_body(b, function)
+    header = f"define ptx_kernel void @{program.entry}({', '.join(parameters)}) {_attributes(program)}"
+    body = [f"{header} !dbg {b.debug.subprogram} {{", "entry:", *b.allocas, *map(str, b.lines), "  ret void", "}"]
+    libdevice = tuple(name for name in b.globals if name.startswith(math_ops.LIBDEVICE_PREFIX))
+    return Translation(
+        "\n".join([*b.globals.values(), *body, str(b.debug), ""]), libdevice, b.widest_instruction, b.debug
+    )
+
+
+def _translate_body(b: Builder, function: Operation) -> list[str]:
+    """Walks the kernel, and returns the declarations of its parameters."""
+    parameters: list[str] = []
+    arguments: list[Val | memory.Ref] = []
+    block = function.regions[0].blocks[0]
+    for position, argument in enumerate(block.arguments):
+        name = f"%p{position}"
+        if isinstance(argument.type, ir.MemRefType):
+            # Not `noalias`: it would let LLVM keep a value across a barrier, while other threads change it.
+            parameters.append(f"ptr addrspace(1) align 16 {name}")
+            arguments.append(memory.ref_at(b, Val("ptr addrspace(1)", name), argument.type))
+        else:
+            parameters.append(f"{_TENSOR_MAP_PARAMETER} {name}")
+            arguments.append(Val("ptr", name))
+    translate_region(b, function.regions[0], arguments, [])
+    return parameters
+
+
+def _attributes(program: Program) -> str:
+    attributes: dict[str, tuple[int, ...]] = {"reqntid": program.block}
+    if math.prod(program.cluster) > 1:
+        attributes["cluster_dim"] = program.cluster
+    if program.launch_registers is not None:
+        attributes["maxnreg"] = (program.launch_registers,)
+        attributes["minctasm"] = (1,)
+    spelled = (f'"nvvm.{name}"="{",".join(map(str, values))}"' for name, values in attributes.items())
+    return " ".join(["convergent nounwind", *spelled])

@@ -1,0 +1,112 @@
+"""`as_gpu_kernel`: a body becomes a JAX function."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mgpu.ir import errors
+from mgpu.lang.kernel import KernelSpec, LoweringSemantics
+from mgpu.runtime import devices
+from mgpu.runtime.primitive import kernel_p
+from mgpu.runtime.traced import TracedKernel, Traces
+
+
+def as_gpu_kernel(
+    body: Callable[..., None],
+    grid: tuple[int, int, int],
+    block: tuple[int, int, int],
+    in_shape: Any,
+    out_shape: Any,
+    smem_scratch_shape: Any,
+    prof_spec: Any = None,
+    cluster: tuple[int, int, int] = (1, 1, 1),
+    module_name: str = "unknown",
+    kernel_name: str | None = None,
+    ir_version: int | None = None,
+    thread_semantics: LoweringSemantics = LoweringSemantics.Lane,
+    inout_shape: Any = (),
+    is_multi_process: bool = False,
+) -> Any:
+    """Traces `body(ctx, *inputs, *inouts, *outputs, scratch)`, and returns the jitted function that launches it.
+
+    `grid` counts blocks, `block` threads and `cluster` blocks. Each of `in_shape`, `inout_shape` and `out_shape` is an
+    array or a ShapeDtypeStruct, or a tuple of pytrees of them. The function takes the inputs and then the in-outs, and
+    returns a tuple of the outputs and then the in-outs; a lone output that was not given in a tuple is returned bare.
+    It runs on the GPU if its arrays are there, and otherwise in the simulator. `ir_version` is ignored.
+    """
+    with errors.user_errors():
+        if is_multi_process:
+            raise NotImplementedError(
+                "A kernel cannot reach other GPUs' memory. Use JAX's collectives between kernels."
+            )
+        spec = KernelSpec(
+            *(body, grid, block, in_shape, out_shape, smem_scratch_shape),
+            *(prof_spec, cluster, module_name, kernel_name, thread_semantics, inout_shape),
+        )
+        traces = Traces(spec)
+        traces.get(devices.current_target())
+
+    def launch(*arguments: Any) -> Any:
+        with errors.user_errors():
+            operands = _checked_operands(spec, arguments)
+            kernel = traces.get(devices.current_target())
+        return _returned(spec, kernel, kernel_p.bind(*operands, kernel=kernel))
+
+    launch.__name__ = launch.__qualname__ = spec.entry
+    return jax.jit(launch)
+
+
+def _describe(array: Any) -> str:
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+def _checked_operands(spec: KernelSpec, arguments: tuple[Any, ...]) -> list[Any]:
+    expected = sum((jax.tree.unflatten(group.tree, group.shapes) for group in (spec.inputs, spec.inouts)), ())
+    if len(arguments) != len(expected):
+        raise TypeError(
+            f"The kernel {spec.name} takes {len(expected)} arguments (its inputs, then its in-outs), "
+            f"but got {len(arguments)}."
+        )
+    for position, (argument, wanted) in enumerate(zip(arguments, expected, strict=True)):
+        if jax.tree.structure(argument) != jax.tree.structure(wanted):
+            raise TypeError(
+                f"Argument {position} of the kernel {spec.name} must have the structure {jax.tree.structure(wanted)}, "
+                f"but has {jax.tree.structure(argument)}."
+            )
+        for (path, array), shape in zip(jax.tree.leaves_with_path(argument), jax.tree.leaves(wanted), strict=True):
+            _check_array(f"Argument {position}{jax.tree_util.keystr(path)} of the kernel {spec.name}", array, shape)
+    for shape in spec.outputs.shapes:
+        _check_representable(f"An output of the kernel {spec.name}", shape)
+    return jax.tree.leaves(arguments)
+
+
+def _check_representable(what: str, shape: Any) -> None:
+    if (narrowed := jax.dtypes.canonicalize_dtype(shape.dtype)) != shape.dtype:
+        raise TypeError(
+            f"{what} is declared as {_describe(shape)}, but JAX holds such arrays as {narrowed}. "
+            f"Declare it as {narrowed}, or set jax_enable_x64."
+        )
+
+
+def _check_array(what: str, array: Any, shape: Any) -> None:
+    _check_representable(what, shape)
+    mismatch = f"{what} must be {_describe(shape)}, but is {_describe(array)}."
+    if array.shape != shape.shape:
+        raise ValueError(f"{mismatch} A kernel is built for fixed shapes: build another for this one.")
+    if array.dtype != shape.dtype:
+        raise TypeError(f"{mismatch} Convert it with astype, or build a kernel for this dtype.")
+
+
+def _returned(spec: KernelSpec, kernel: TracedKernel, results: Sequence[Any]) -> Any:
+    remaining = iter(results)
+    in_outs, outputs = (
+        jax.tree.unflatten(group.tree, itertools.islice(remaining, len(group.shapes)))
+        for group in (spec.inouts, spec.outputs)
+    )
+    for workspace, contents in zip(kernel.program.workspaces, remaining, strict=True):
+        if (consume := workspace.consume) is not None:
+            jax.debug.callback(lambda array, consume=consume: consume(np.asarray(array)), contents)
+    return outputs[0] if spec.outputs.is_single and not in_outs else (*outputs, *in_outs)

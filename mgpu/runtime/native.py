@@ -1,0 +1,53 @@
+"""The two native libraries, and their registration with XLA."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import jax
+
+# The name of the custom call on both platforms. Exported functions store it.
+CALL_TARGET = "mgpu_kernel"
+
+_FOLDER = Path(__file__).parent.parent / "_native"
+_GPU_STAGES = ("instantiate", "initialize", "execute")
+
+
+def _path(name: str) -> Path:
+    return _FOLDER / f"libmgpu_{name}.so"
+
+
+@functools.cache
+def library(name: str) -> ctypes.CDLL:
+    """Returns the library "sim" or "launch"."""
+    if not _path(name).exists():
+        raise RuntimeError(f"{_path(name)} is missing. Install mgpu with pip, or run `make build` in its checkout.")
+    return ctypes.CDLL(str(_path(name)))
+
+
+@functools.cache
+def register_handler(platform: str) -> None:
+    """Makes the custom call known on "cpu" or "cuda". JAX defers this until that platform starts."""
+    if platform == "cpu":
+        jax.ffi.register_ffi_target(CALL_TARGET, jax.ffi.pycapsule(library("sim").mgpu_sim_handler), "cpu")
+        return
+    launch = library("launch")
+    state = {
+        "type_id": jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(_returned_address(launch.mgpu_state_type_id))),
+        "type_info": jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(_returned_address(launch.mgpu_state_type_info))),
+    }
+    jax.ffi.register_ffi_type(f"{CALL_TARGET}_state", state, "CUDA")  # type: ignore[arg-type]
+    stages = {stage: jax.ffi.pycapsule(getattr(launch, f"mgpu_launch_{stage}")) for stage in _GPU_STAGES}
+    jax.ffi.register_ffi_target(CALL_TARGET, stages, "CUDA")
+
+
+def _returned_address(function: "ctypes._NamedFuncPointer") -> int:
+    function.restype = ctypes.c_void_p
+    return function()
+
+
+def register_built_handlers() -> None:
+    """Registers the handlers on import, so that a deserialised function finds them."""
+    for platform, name in (("cpu", "sim"), ("cuda", "launch")):
+        if _path(name).exists():
+            register_handler(platform)

@@ -1,0 +1,90 @@
+"""The JAX primitive that launches a kernel, and its rules."""
+
+import functools
+from typing import Any
+
+import jax
+from jax._src import effects
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from mgpu.compiler import dumps
+from mgpu.runtime import native, payload
+from mgpu.runtime.payload import Role
+from mgpu.runtime.traced import TracedKernel
+
+
+class _RunsAnyway(effects.Effect):
+    """Keeps JAX from dropping a kernel that has no results: it can only be there to print or to assert."""
+
+
+_RUNS_ANYWAY = _RunsAnyway()
+for _allowed in (
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.remat_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+):
+    _allowed.add_type(_RunsAnyway)
+
+# Operands are the inputs, then the in-outs. Results are `kernel.results`.
+kernel_p = Primitive("mgpu_kernel")
+kernel_p.multiple_results = True
+
+
+def _has_no_outputs(kernel: TracedKernel) -> bool:
+    return all(buffer.role not in (Role.IN_OUT, Role.OUTPUT) for buffer in kernel.buffers)
+
+
+@kernel_p.def_impl
+def _run_eagerly(*operands: Any, kernel: TracedKernel) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(kernel_p.bind, kernel=kernel))(*operands)
+
+
+@kernel_p.def_effectful_abstract_eval
+def _result_types(*operands: Any, kernel: TracedKernel) -> tuple[list[Any], set[Any]]:
+    results = [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in kernel.results]
+    return results, {_RUNS_ANYWAY} if _has_no_outputs(kernel) else set()
+
+
+def _lower(platform: str, ctx: Any, *operands: Any, kernel: TracedKernel) -> Any:
+    native.register_handler(platform)
+    compiled = kernel.compiled()
+    dumps.dump(compiled)
+    if platform == "cpu":
+        compiled.check_registers(always=dumps.is_switched_on("MGPU_ASSEMBLE"))
+    in_outs = [position for position, buffer in enumerate(kernel.buffers) if buffer.role == Role.IN_OUT]
+    custom_call = jax.ffi.ffi_lowering(
+        native.CALL_TARGET,
+        operand_output_aliases={operand: result for result, operand in enumerate(in_outs)},
+        has_side_effect=_has_no_outputs(kernel),
+    )
+    code = compiled.ptx.encode() if platform == "cpu" else compiled.cubin
+    launch = payload.encode_launch(kernel.program, kernel.buffers)
+    return custom_call(ctx, *operands, launch=launch, entry=compiled.name, code=code)
+
+
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), _platform)
+
+
+def _refuse_derivative(*_: Any, kernel: TracedKernel) -> Any:
+    raise NotImplementedError(
+        f"JAX cannot differentiate the kernel {kernel.program.entry}. Wrap its call in jax.custom_vjp, with another "
+        "kernel for the backward pass, or pass its arguments through jax.lax.stop_gradient."
+    )
+
+
+def _refuse_batch(axis: Any, operands: Any, dims: Any, *, kernel: TracedKernel) -> Any:
+    if all(dim is None for dim in dims):
+        return kernel_p.bind(*operands, kernel=kernel), [None] * len(kernel.results)
+    raise NotImplementedError(
+        f"jax.vmap cannot map the kernel {kernel.program.entry}. Give its grid an axis for the batch, or use "
+        "jax.lax.map, which launches it once for each element."
+    )
+
+
+ad.primitive_jvps[kernel_p] = _refuse_derivative
+batching.fancy_primitive_batchers[kernel_p] = _refuse_batch
+native.register_built_handlers()
