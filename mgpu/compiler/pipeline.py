@@ -87,8 +87,13 @@ class CompiledKernel:
 
     @property
     def mlir(self) -> str:
-        """The traced body."""
+        """The body at the lane level."""
         return str(self._program.module)
+
+    @property
+    def inferred_mlir(self) -> str | None:
+        """The body's tile-level ops, with the layouts and storage that inference chose. None if it has none."""
+        return None if self._program.inference is None else self._program.inference.mlir
 
     @property
     def llvm(self) -> str:

@@ -49,6 +49,17 @@ def user_locations() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def explicit_locations() -> Iterator[None]:
+    """Suspends `user_locations`, so that a pass's ops take the location that it enters."""
+    was_recording = mlir_globals.loc_tracebacks_enabled()
+    mlir_globals.set_loc_tracebacks_enabled(False)
+    try:
+        yield
+    finally:
+        mlir_globals.set_loc_tracebacks_enabled(was_recording)
+
+
 def is_user_file(path: str) -> bool:
     """Returns whether a frame in this file counts as user code."""
     return path.startswith(_LIBRARY) or not path.startswith(_MACHINERY)

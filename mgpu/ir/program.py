@@ -47,6 +47,14 @@ class Workspace:
     consume: Callable[[np.ndarray[Any, Any]], None] | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Inference:
+    """What layout inference did to a kernel with tile-level ops: the module that it left, and its account."""
+
+    mlir: str
+    explanation: str
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     """One kernel, traced for one target.
@@ -66,3 +74,4 @@ class Program:
     tensor_maps: tuple[TensorMapSpec, ...] = ()
     # Registers for each thread at launch, when the body reallocates them.
     launch_registers: int | None = None
+    inference: Inference | None = None

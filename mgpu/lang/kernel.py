@@ -12,7 +12,7 @@ from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import func, ir, make_context
 from mgpu.ir.errors import user_errors
 from mgpu.ir.locations import user_locations
-from mgpu.ir.program import Program
+from mgpu.ir.program import Inference, Program
 from mgpu.lang import threads
 from mgpu.lang.context import LaunchContext
 from mgpu.lang.reallocation import launch_registers
@@ -38,15 +38,13 @@ def _mlir_context() -> Iterator[None]:
 
 
 def trace_kernel(
-    spec: KernelSpec, target: targets.Target, lower: Callable[[Any, LaunchContext], None] | None = None
+    spec: KernelSpec, target: targets.Target, lower: Callable[[LaunchContext, Arena], Inference | None]
 ) -> Program:
     """Runs the body once, and returns the kernel that it built.
 
-    `lower(module, ctx)` turns tile-level operations into lane-level ones. It runs after the body, while the kernel
+    `lower(ctx, arena)` turns tile-level operations into lane-level ones. It runs after the body, while the kernel
     can still gain tensor maps.
     """
-    if spec.thread_semantics is LoweringSemantics.Warpgroup and lower is None:
-        raise NotImplementedError("Warpgroup semantics are not available yet. Use LoweringSemantics.Lane.")
     groups = (spec.inputs, spec.inouts, spec.outputs)
     with _mlir_context(), targets.tracing_for(target):
         if spec.shape.cluster_size > 1:
@@ -69,11 +67,9 @@ def trace_kernel(
             arena.check_size()
             _start_together(arena, trace)
             _run_body(functools.partial(spec.body, ctx, *refs[0], *refs[1], *refs[2], scratch))
-            if lower is not None:
-                lower(module, ctx)
+            inference = lower(ctx, arena)
             trace.emit_exit()
             func.ReturnOp([])
-        function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(block.arguments.types, []))
         return Program(
             module,
             spec.entry,
@@ -85,6 +81,7 @@ def trace_kernel(
             tuple(trace.workspaces),
             tuple(trace.tensor_maps),
             launch_registers(function, spec.shape),
+            inference,
         )
 
 

@@ -72,6 +72,11 @@ class _Placed:
     arrays: Any
 
 
+def _limit_bytes() -> int:
+    capacity = traced_target().shared_memory_bytes
+    return min(capacity, _artificial_limit.get() or capacity)
+
+
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
@@ -103,6 +108,19 @@ class Arena:
         self._buffers.append((label or self._path, size))
         return self._view(offset, [count], element_type)
 
+    def late_array(self, shape: Sequence[int], element_type: Type, label: str) -> Value:
+        """Returns one more array, placed after everything else."""
+        offset = _round_up(self.smem_bytes, SHARED_ALIGNMENT_BYTES)
+        self.smem_bytes = offset + math.prod(shape) * types.bytewidth(element_type)
+        self._buffers.append((label, self.smem_bytes - offset))
+        self.check_size()
+        return self._view(offset, shape, element_type)
+
+    @property
+    def free_bytes(self) -> int:
+        """The size of the largest late array that would fit."""
+        return max(0, _limit_bytes() - _round_up(self.smem_bytes, SHARED_ALIGNMENT_BYTES))
+
     def hardware_barriers(self, count: int) -> int:
         """Reserves named barriers, and returns the number of the first."""
         first, available = self._next_barrier, _HARDWARE_BARRIERS - self._next_barrier
@@ -116,8 +134,7 @@ class Arena:
 
     def check_size(self) -> None:
         """Refuses more shared memory than the target has, listing what takes it."""
-        target = traced_target()
-        limit = min(target.shared_memory_bytes, _artificial_limit.get() or math.inf)
+        target, limit = traced_target(), _limit_bytes()
         if self.smem_bytes <= limit:
             return
         largest = sorted(self._buffers, key=lambda buffer: -buffer[1])

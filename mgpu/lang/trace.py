@@ -46,6 +46,7 @@ class KernelTrace:
         self.entry_block = entry_block
         self.workspaces: list[Workspace] = []
         self.tensor_maps: list[TensorMapSpec] = []
+        self.has_tile_ops = False
         self._entry_values: dict[Hashable, Any] = {}
         self._exit_steps: dict[Hashable, Callable[[], None]] = {}
         with ir.InsertionPoint(entry_block):
@@ -85,7 +86,10 @@ class KernelTrace:
         return self._add_parameter(types.pointer_type())
 
     def _add_parameter(self, ty: Type) -> Value:
-        return self.entry_block.add_argument(ty, ir.Location.unknown())
+        parameter = self.entry_block.add_argument(ty, ir.Location.unknown())
+        signature = ir.FunctionType.get(self.entry_block.arguments.types, [])
+        self.entry_block.owner.attributes["function_type"] = ir.TypeAttr.get(signature)
+        return parameter
 
 
 _current: contextvars.ContextVar[KernelTrace] = contextvars.ContextVar("kernel_trace")

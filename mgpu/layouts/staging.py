@@ -11,7 +11,7 @@ from mgpu.layouts.matrices import MatrixShape
 from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, Memory
 from mgpu.layouts.transfer import TransferPlan, plan_transfer
 
-_BARRIER_COST = 24
+BARRIER_COST = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Staging:
     @property
     def cost(self) -> float:
         """Roughly the issue slots that one warp spends."""
-        return len(self.round_offsets) * (self.store.cost + self.load.cost + 2 * _BARRIER_COST)
+        return len(self.round_offsets) * (self.store.cost + self.load.cost + 2 * BARRIER_COST)
 
 
 def stage(source: Layout, target: Layout, shared: Sequence[Digit], bits: int, scratch: Scratch, what: str) -> Staging:

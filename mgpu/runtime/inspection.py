@@ -1,4 +1,4 @@
-"""`compile`: every stage of the kernels that a function calls, with nothing run."""
+"""`compile` and `explain`: a look inside the kernels that a function calls, with nothing run."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -20,14 +20,30 @@ def compile(fn: Callable[..., Any], *args: Any, target: str | None = None) -> tu
     `fn` is a kernel or any JAX function, and `args` are arrays or ShapeDtypeStructs. Each result has `mlir`, `llvm`,
     `ptx`, `sass`, `cubin` and `resources`.
     """
-    with contextlib.nullcontext() if target is None else devices.target(target):
-        # A new function each time: JAX's cache of traces does not see MGPU_TARGET change.
-        jaxpr = jax.make_jaxpr(lambda *arguments: fn(*arguments))(*args)
-    kernels = tuple(kernel.compiled() for kernel in _calls(jaxpr))
+    kernels = tuple(kernel.compiled() for kernel in _traced_calls(fn, args, target))
     for kernel in kernels:
         dumps.dump(kernel)
         kernel.check_registers(always=True)
     return kernels
+
+
+def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> str:
+    """Returns, for each source line of tile-level code, its layouts, their reason, conversions and bank conflicts.
+
+    `fn` is a kernel, or any JAX function that calls kernels followed by its arguments.
+    """
+    accounts = []
+    for kernel in dict.fromkeys(_traced_calls(fn, args or getattr(fn, "argument_shapes", ()), target)):
+        inference = kernel.program.inference
+        account = (inference and inference.explanation) or "It has no tile-level ops: its code names every layout."
+        accounts.append(f"Kernel {kernel.program.entry}, for {kernel.program.target.name}\n{account}")
+    return "\n\n".join(accounts) or "It calls no kernel."
+
+
+def _traced_calls(fn: Callable[..., Any], args: Any, target: str | None) -> Iterator[TracedKernel]:
+    with contextlib.nullcontext() if target is None else devices.target(target):
+        # A new function each time: JAX's cache of traces does not see MGPU_TARGET change.
+        return _calls(jax.make_jaxpr(lambda *arguments: fn(*arguments))(*args))
 
 
 def _calls(node: Any) -> Iterator[TracedKernel]:

@@ -56,7 +56,13 @@ def as_gpu_kernel(
         return _returned(spec, kernel, kernel_p.bind(*operands, kernel=kernel))
 
     launch.__name__ = launch.__qualname__ = spec.entry
-    return jax.jit(launch)
+    kernel: Any = jax.jit(launch)
+    kernel.argument_shapes = _argument_shapes(spec)
+    return kernel
+
+
+def _argument_shapes(spec: KernelSpec) -> tuple[Any, ...]:
+    return sum((jax.tree.unflatten(group.tree, group.shapes) for group in (spec.inputs, spec.inouts)), ())
 
 
 def _describe(array: Any) -> str:
@@ -64,7 +70,7 @@ def _describe(array: Any) -> str:
 
 
 def _checked_operands(spec: KernelSpec, arguments: tuple[Any, ...]) -> list[Any]:
-    expected = sum((jax.tree.unflatten(group.tree, group.shapes) for group in (spec.inputs, spec.inouts)), ())
+    expected = _argument_shapes(spec)
     if len(arguments) != len(expected):
         raise TypeError(
             f"The kernel {spec.name} takes {len(expected)} arguments (its inputs, then its in-outs), "

@@ -6,9 +6,10 @@ import threading
 import numpy as np
 
 from mgpu.compiler.pipeline import CompiledKernel
+from mgpu.dialect.pipeline import trace
 from mgpu.ir.program import Program
 from mgpu.ir.targets import Target
-from mgpu.lang.kernel import KernelSpec, trace_kernel
+from mgpu.lang.kernel import KernelSpec
 from mgpu.runtime.payload import Buffer, Role
 
 
@@ -55,5 +56,5 @@ class Traces:
                 # The body may have captured types of the MLIR context that it first ran in.
                 first = next(iter(self._by_target.values()), None)
                 with first.program.module.context if first else contextlib.nullcontext():
-                    self._by_target[target] = TracedKernel(self._spec, trace_kernel(self._spec, target))
+                    self._by_target[target] = TracedKernel(self._spec, trace(self._spec, target))
             return self._by_target[target]

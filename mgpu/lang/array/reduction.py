@@ -16,7 +16,8 @@ Combine = Callable[[Value, Value], Value]
 _NAMED = {"add": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 
 
-def _operation_name(op: str) -> str:
+def operation_name(op: str) -> str:
+    """Returns the elementwise operation that a reduction repeats."""
     if op not in _NAMED:
         raise ValueError(f"A reduction is one of {', '.join(_NAMED)} or a function of two values, and not {op!r}.")
     return _NAMED[op]
@@ -26,12 +27,12 @@ def working_type(op: Any, ty: Type) -> Type:
     """Returns the type in which elements are combined."""
     if not isinstance(op, str):
         return ty
-    return OPERATIONS[_operation_name(op)].working_type(ty)
+    return OPERATIONS[operation_name(op)].working_type(ty)
 
 
 def combiner(op: Any, ty: Type, signed: bool | None) -> Combine:
     """Returns the function that combines two scalars or vectors."""
-    combine: Combine = OPERATIONS[_operation_name(op)].builder(op, ty, signed) if isinstance(op, str) else op
+    combine: Combine = OPERATIONS[operation_name(op)].builder(op, ty, signed) if isinstance(op, str) else op
     return combine
 
 

@@ -1,0 +1,59 @@
+"""The tile-level language: ops on whole MLIR vectors and memrefs, whose layouts the compiler infers."""
+
+from mgpu.dialect.async_ops import arrive_expect_tx, async_load, async_prefetch, async_store, wgmma
+from mgpu.dialect.attributes import (
+    Dimension,
+    SwizzleTransformAttr,
+    SwizzlingMode,
+    TileTransformAttr,
+    TMAReduction,
+    from_layout_attr,
+    to_layout_attr,
+)
+from mgpu.dialect.barriers import DialectBarrierRef
+from mgpu.dialect.definition import register_dialect
+from mgpu.dialect.mixing import CustomPrimitiveOp, from_fragments, return_, tile_function, to_fragments
+from mgpu.dialect.report import LayoutConversionWarning
+from mgpu.dialect.tile_ops import (
+    broadcast_in_dim,
+    broadcasted_iota,
+    debug_print,
+    layout_cast,
+    optimization_barrier,
+    vector_load,
+    vector_store,
+    with_transforms,
+)
+from mgpu.dialect.tiles import verify
+
+__all__ = [
+    "CustomPrimitiveOp",
+    "DialectBarrierRef",
+    "Dimension",
+    "LayoutConversionWarning",
+    "SwizzleTransformAttr",
+    "SwizzlingMode",
+    "TMAReduction",
+    "TileTransformAttr",
+    "arrive_expect_tx",
+    "async_load",
+    "async_prefetch",
+    "async_store",
+    "broadcast_in_dim",
+    "broadcasted_iota",
+    "debug_print",
+    "from_fragments",
+    "from_layout_attr",
+    "layout_cast",
+    "optimization_barrier",
+    "register_dialect",
+    "return_",
+    "tile_function",
+    "to_fragments",
+    "to_layout_attr",
+    "vector_load",
+    "vector_store",
+    "verify",
+    "wgmma",
+    "with_transforms",
+]

@@ -1,0 +1,154 @@
+"""Buffers whose storage inference chooses, and how views of them follow that choice."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mgpu.dialect.attributes import Transforms
+from mgpu.dialect.tile_ops import WITH_TRANSFORMS
+from mgpu.ir.bindings import Attribute, Operation, Value, ir
+from mgpu.lang.addresses import element_bits, is_smem_ref
+from mgpu.lang.divisibility import is_known_divisible
+from mgpu.lang.indexing import ds, tile_shape
+from mgpu.lang.refs import memref_reshape, memref_slice, memref_transpose
+from mgpu.lang.scalars import defining_op, index
+
+PLAIN = Transforms()
+_RESHAPES = ("memref.expand_shape", "memref.collapse_shape", "memref.cast", WITH_TRANSFORMS.name)
+VIEWS = frozenset({"memref.subview", "memref.transpose", *_RESHAPES})
+_TILE_ROWS = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Placed:
+    """A reference as lane-level code takes it: with its tiled shape, and the transforms that made that."""
+
+    ref: Value
+    transforms: Transforms = PLAIN
+
+
+class MemoryKind(abc.ABC):
+    """A kind of memory whose buffers can be stored in several ways."""
+
+    fix: str
+
+    @abc.abstractmethod
+    def owns(self, root: Value) -> bool:
+        """Returns whether a reference that is no view of another is such a buffer."""
+
+    @abc.abstractmethod
+    def options(self, root: Value, asked: Sequence[Any]) -> list[Any]:
+        """Returns the ways to store a buffer, the preferred first, given those that ops on its views ask for."""
+
+    @abc.abstractmethod
+    def place(self, root: Value, views: Sequence[Operation], option: Any) -> Any:
+        """Builds what lane-level code takes for a view of a buffer, or raises ValueError if the view cannot be."""
+
+    @abc.abstractmethod
+    def attribute(self, option: Any) -> Attribute:
+        """Returns an option as an attribute."""
+
+
+def trace_views(ref: Value) -> tuple[Value, list[Operation]]:
+    """Returns the reference that a view was made from, and the ops that made it, first to last."""
+    views: list[Operation] = []
+    while (op := defining_op(ref)) is not None and op.name in VIEWS:
+        views.insert(0, op)
+        ref = op.operands[0]
+    return ref, views
+
+
+class SharedMemory(MemoryKind):
+    """Scratch arrays, which may be tiled and swizzled."""
+
+    fix = "Give each use a buffer of its own and copy between them, or drop the with_transforms or lane-level access."
+
+    def owns(self, root: Value) -> bool:
+        op = defining_op(root)
+        return op is not None and op.name == "memref.view" and is_smem_ref(root)
+
+    def options(self, root: Value, asked: Sequence[Any]) -> list[Any]:
+        natural = [
+            Transforms((_TILE_ROWS, 8 * swizzle // element_bits(root)), swizzle) for swizzle in (128, 64, 32, 16)
+        ]
+        # A view may be transposed, so what it asks for may be the buffer's tiling reversed.
+        pinned = [x._replace(tiling=tiling) for x in asked for tiling in (x.tiling, x.tiling[::-1])]
+        return [x for x in dict.fromkeys([PLAIN, *natural, *pinned]) if _divides(x.tiling, root.type.shape)]
+
+    def place(self, root: Value, views: Sequence[Operation], option: Any) -> Placed:
+        if option == PLAIN:
+            return Placed(views[-1].results[0] if views else root)
+        placed = Placed(memref_reshape(root, tile_shape(root.type.shape, option.tiling)), option)
+        for view in views:
+            placed = _FOLLOW.get(view.name, _reshaped)(view, placed)
+        return placed
+
+    def attribute(self, option: Any) -> Attribute:
+        return option.to_attr()
+
+
+def _divides(tiling: Sequence[int], shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(tiling), reversed(shape), strict=False)
+    return len(tiling) <= len(shape) and all(tile and size % tile == 0 for tile, size in pairs)
+
+
+def subview_bounds(view: Operation) -> tuple[list[Any], list[int], list[bool]]:
+    """Returns where each dimension of a subview starts, how long it is, and whether it is dropped."""
+    run_time, unknown = iter(list(view.operands)[1:]), ir.ShapedType.get_dynamic_stride_or_offset()
+    starts = [index(next(run_time)) if start == unknown else start for start in view.attributes["static_offsets"]]
+    sizes, kept = list(view.attributes["static_sizes"]), list(view.results[0].type.shape)
+    if any(step != 1 for step in view.attributes["static_strides"]) or min(sizes, default=1) < 1:
+        raise ValueError("A view with steps or run-time sizes cannot be tiled.")
+    dropped = []
+    for size in reversed(sizes):
+        dropped.append(kept[-1:] != [size])
+        kept = kept if dropped[-1] else kept[:-1]
+    return starts, sizes, dropped[::-1]
+
+
+def _sliced(view: Operation, placed: Placed) -> Placed:
+    starts, sizes, dropped = subview_bounds(view)
+    tiling = placed.transforms.tiling
+    tiles = [None] * (len(sizes) - len(tiling)) + list(tiling)
+    entries = []
+    for start, size, drop, tile in zip(starts, sizes, dropped, tiles, strict=True):
+        if tile is None:
+            entries.append(start if drop else ds(start, size))
+        elif (
+            drop
+            or size % tile
+            or not (start % tile == 0 if isinstance(start, int) else is_known_divisible(start, tile))
+        ):
+            raise ValueError(f"A slice of the buffer is not known to keep to whole tiles of {tiling}.")
+        else:
+            entries.append(ds(start // tile, size // tile))
+    return Placed(memref_slice(placed.ref, tuple(entries)), placed.transforms)
+
+
+def _transposed(view: Operation, placed: Placed) -> Placed:
+    order = [ir.AffineDimExpr(dim).position for dim in view.attributes["permutation"].value.results]
+    tiling = placed.transforms.tiling
+    untiled = len(order) - len(tiling)
+    if sorted(order[untiled:]) != list(range(untiled, len(order))):
+        raise ValueError("A transposition of the buffer mixes tiled and untiled dimensions.")
+    ref = memref_transpose(placed.ref, order + [dim + len(tiling) for dim in order[untiled:]])
+    return Placed(ref, placed.transforms._replace(tiling=tuple(tiling[dim - untiled] for dim in order[untiled:])))
+
+
+def _reshaped(view: Operation, placed: Placed) -> Placed:
+    old, new, tiling = view.operands[0].type.shape, view.results[0].type.shape, placed.transforms.tiling
+    inner = max(len(tiling) - 1, 0)
+    if not _divides(tiling, new) or old[len(old) - inner :] != new[len(new) - inner :]:
+        raise ValueError(f"A reshape of the buffer cuts across its tiles of {tiling}.")
+    return placed if old == new else Placed(memref_reshape(placed.ref, tile_shape(new, tiling)), placed.transforms)
+
+
+_FOLLOW: dict[str, Callable[[Operation, Placed], Placed]] = {"memref.subview": _sliced, "memref.transpose": _transposed}
+
+MEMORY_KINDS: list[MemoryKind] = [SharedMemory()]
+
+
+def kind_of(root: Value) -> MemoryKind | None:
+    """Returns the kind of a buffer, or None for a reference whose storage is fixed."""
+    return next((kind for kind in MEMORY_KINDS if kind.owns(root)), None)

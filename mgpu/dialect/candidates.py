@@ -1,0 +1,89 @@
+"""The layouts that inference considers for each shape, and what converting between them costs."""
+
+from collections.abc import Sequence
+
+from mgpu.ir import types
+from mgpu.ir.bindings import Type
+from mgpu.lang.array.addressing import load_matrices, store_matrices
+from mgpu.layouts import FragmentedLayout, Layout, Scratch, TiledLayout, coalesced_layout, named, plan_convert
+from mgpu.layouts.convert import ConvertPlan
+from mgpu.layouts.digits import Shape
+
+_MOST_CANDIDATES = 8
+
+
+def travel_bits(tile: Type) -> int:
+    """Returns the width in which a tile's elements move: a bool takes a byte."""
+    bits = types.bitwidth(tile.element_type)
+    return 8 if bits == 1 else bits
+
+
+class Candidates:
+    """A few layouts for each shape in a program: the pinned ones, a coalesced one, and what ops make of those."""
+
+    def __init__(self, scratch_bytes: int) -> None:
+        self._scratch_bytes = scratch_bytes
+        self._layouts: dict[Shape, dict[Layout, None]] = {}
+        self._spellings: dict[TiledLayout, None] = {}
+        self.count = 0
+
+    def of(self, tile: Type) -> list[Layout]:
+        """Returns the candidates for a tile."""
+        shape = tuple(tile.shape)
+        for spelling in self._spellings:
+            if fits(spelling, shape):
+                self.offer(spelling.bind(shape))
+        self.offer(self.default(tile), always=True)
+        return list(self._layouts[shape])
+
+    @staticmethod
+    def default(tile: Type) -> Layout:
+        """Returns the candidate that every tile has."""
+        return coalesced_layout(tile.shape, travel_bits(tile))
+
+    def pin(self, layout: FragmentedLayout, tile: Type) -> Layout:
+        """Binds a layout that an op insists on, and makes it a candidate for every shape that it fits."""
+        if isinstance(layout, TiledLayout):
+            self._spellings[layout] = None
+        bound = layout.bind(tile.shape)
+        self.offer(bound, always=True)
+        return bound
+
+    def offer(self, layout: Layout, always: bool = False) -> None:
+        """Adds a candidate, if its shape has room for more."""
+        known = self._layouts.setdefault(layout.shape, {})
+        holds_anything = not layout.is_uniform or layout.size == 1
+        if holds_anything and layout not in known and (always or len(known) < _MOST_CANDIDATES):
+            known[layout] = None
+            self.count += 1
+
+    def scratch(self, at_most: int) -> Scratch:
+        """Returns the shared memory that one warpgroup's plans can count on, up to a size."""
+        return Scratch(min(at_most, self._scratch_bytes), loads=load_matrices(), stores=store_matrices())
+
+    def conversion(self, source: Layout, target: Layout, bits: int, what: str = "This conversion") -> ConvertPlan:
+        """Plans a conversion, or raises ValueError if there is none or no shared memory left for it."""
+        return plan_convert(source, target, bits, self.scratch(source.size * max(bits, 8) // 8), what)
+
+
+def describe(layout: Layout) -> str:
+    """Names a layout for people."""
+    if layout.is_uniform:
+        return "splat"
+    for name, spelling in vars(named).items():
+        if isinstance(spelling, TiledLayout) and fits(spelling, layout.shape) and spelling.bind(layout.shape) == layout:
+            return name
+    axes = dict.fromkeys(digit.axis for digit in layout.digits)
+    parts = (
+        f"{axis.value}s "
+        + " ".join(f"{d.size}×{d.stride}" if d.stride else f"{d.size} copies" for d in layout.along(axis))
+        for axis in axes
+    )
+    return f"({'; '.join(parts)})"
+
+
+def fits(spelling: TiledLayout, shape: Sequence[int]) -> bool:
+    """Returns whether a layout divides a shape, and speaks of its last two dimensions if it has two."""
+    tile = spelling.base_tile_shape
+    pairs = zip(reversed(tile), reversed(shape), strict=False)
+    return min(2, len(shape)) <= len(tile) <= len(shape) and all(size % step == 0 for step, size in pairs)

@@ -1,0 +1,74 @@
+"""Tracing a kernel that may hold tile-level ops: the body, then inference, then lowering."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from mgpu.dialect import inference, tiles
+from mgpu.dialect.barriers import DialectBarrierRef
+from mgpu.dialect.lowering import Lowering
+from mgpu.dialect.report import Report
+from mgpu.ir import errors, locations, types
+from mgpu.ir.bindings import Value, func
+from mgpu.ir.program import Inference, Program
+from mgpu.ir.targets import Target
+from mgpu.lang.addresses import SHARED_ALIGNMENT_BYTES
+from mgpu.lang.barriers import BarrierRef
+from mgpu.lang.context import LaunchContext
+from mgpu.lang.kernel import KernelSpec, LoweringSemantics, trace_kernel
+from mgpu.lang.refs import memref_slice
+from mgpu.lang.scratch import Arena
+from mgpu.lang.threads import warpgroup_idx
+from mgpu.lang.trace import current_trace, launch_shape
+
+
+def trace(spec: KernelSpec, target: Target) -> Program:
+    """Returns the lane-level program of a body written at either level."""
+    is_tile_level = spec.thread_semantics is LoweringSemantics.Warpgroup
+
+    def body(ctx: LaunchContext, *refs: Any) -> Any:
+        scratch = jax.tree.map(lambda x: DialectBarrierRef(x) if isinstance(x, BarrierRef) else x, refs[-1])
+        return spec.body(ctx, *refs[:-1], scratch)
+
+    def lower_if_needed(ctx: LaunchContext, arena: Arena) -> Inference | None:
+        return lower(ctx, arena) if is_tile_level or current_trace().has_tile_ops else None
+
+    return trace_kernel(dataclasses.replace(spec, body=body) if is_tile_level else spec, target, lower_if_needed)
+
+
+def lower(ctx: LaunchContext, arena: Arena) -> Inference:
+    """Infers the layouts of the kernel being traced, and replaces its tile-level ops."""
+    module, share = ctx.module.operation, arena.free_bytes // launch_shape().warpgroups
+    with locations.explicit_locations():
+        _checked_text(module)
+        problem = inference.pose(module, share - share % SHARED_ALIGNMENT_BYTES)
+        choice = problem.solve()
+        report = Report(problem, choice)
+        report.warn()
+        report.annotate()
+        record = Inference(_checked_text(module), report.text())
+        report.remove_annotations()
+        Lowering(problem, choice, ctx, _scratch(arena, report.scratch_bytes)).run()
+    return record
+
+
+def _checked_text(module: Any) -> str:
+    """Verifies and prints the kernel as if its body ended here."""
+    end = func.ReturnOp([])
+    try:
+        tiles.verify(module)
+        errors.verify(module)
+        return str(module.get_asm(assume_verified=True))
+    finally:
+        end.erase()
+
+
+def _scratch(arena: Arena, size_bytes: int) -> Value | None:
+    """Returns this warpgroup's own part of the shared memory that conversions and reductions go through."""
+    if not size_bytes:
+        return None
+    unit = min(SHARED_ALIGNMENT_BYTES, 1 << (max(size_bytes, 16) - 1).bit_length())
+    shape = (launch_shape().warpgroups, -(-size_bytes // unit) * unit)
+    with current_trace().entry_insertion_point():
+        return memref_slice(arena.late_array(shape, types.integer(8), "layout conversions"), warpgroup_idx())

@@ -1,0 +1,98 @@
+"""Rules for loads and stores. The warpgroup acts as one thread, so they bring the barriers that order them."""
+
+from typing import Any
+
+from mgpu.dialect import tile_ops
+from mgpu.dialect.attributes import Transforms
+from mgpu.dialect.buffers import Placed
+from mgpu.dialect.definition import read
+from mgpu.dialect.rules.pointwise import read_as, signedness
+from mgpu.dialect.rules.rule import MemoryCost, Rule, Step, one_layout
+from mgpu.lang.addresses import is_smem_ref
+from mgpu.lang.array import FragmentedArray, addressing
+from mgpu.lang.array.transfers import Transfer
+from mgpu.lang.threads import commit_shared, warpgroup_barrier
+from mgpu.layouts import Layout
+from mgpu.layouts.matrices import MatrixShape
+
+_SYNCHRONOUS = frozenset({tile_ops.VECTOR_LOAD.name, tile_ops.VECTOR_STORE.name, tile_ops.WITH_TRANSFORMS.name})
+
+
+def _options(step: Step, placed: Placed, mask: Any) -> dict[str, Any]:
+    tiling, swizzle = placed.transforms
+    return {
+        "swizzle": swizzle,
+        "tiling_rank": len(tiling),
+        "optimized": read(step.op, "optimized", False),
+        "mask": mask,
+    }
+
+
+def _cost(step: Step, placed: Placed, layout: Layout, matrices: tuple[MatrixShape, ...]) -> MemoryCost:
+    view = addressing.view_of(placed.ref, placed.transforms.swizzle, len(placed.transforms.tiling))
+    plan, _ = Transfer(view, layout, None, None).plan(
+        read(step.op, "optimized", False), matrices=matrices, stagger=True
+    )
+    means = "matrix instructions" if plan.matrix else "accesses"
+    width = len(plan.accesses[0].slots) * view.memory.element_bits / 8
+    if view.memory.shared:
+        quality = f"{plan.conflict_factor:.2g}-way bank conflicts" if plan.conflict_factor > 1 else "no bank conflicts"
+    else:
+        quality = (
+            f"{plan.conflict_factor:.2g} times the least memory traffic" if plan.conflict_factor > 1 else "coalesced"
+        )
+    return MemoryCost(plan.cost, f"{len(plan.accesses)} {means} of {width:g} bytes a thread, {quality}")
+
+
+def _load_cost(step: Step) -> MemoryCost:
+    return _cost(step, step.operands[0], step.way.results[0], addressing.load_matrices())
+
+
+def _load(step: Step) -> FragmentedArray:
+    source, mask = step.named
+    is_signed = signedness(source.ref.type.element_type)
+    options = _options(step, source, mask)
+    return FragmentedArray.load_tiled(source.ref, layout=step.way.results[0], is_signed=is_signed, **options)
+
+
+def _store_cost(step: Step) -> MemoryCost:
+    layout = step.way.operands[0]
+    return _cost(step, step.operands[1], layout, () if layout.replica_mask else addressing.store_matrices())
+
+
+def _store(step: Step) -> None:
+    value, destination, mask = step.named
+    others = step.accessed_by(1)
+    is_shared = is_smem_ref(destination.ref)
+    needs_order = is_shared or others != {tile_ops.VECTOR_STORE.name}
+    if needs_order:
+        warpgroup_barrier()
+    options = _options(step, destination, mask)
+    read_as(value, True).store_tiled(destination.ref, atomic=read(step.op, "atomic"), **options)
+    if is_shared and others - _SYNCHRONOUS:
+        commit_shared()
+    elif needs_order:
+        warpgroup_barrier()
+
+
+def require_transforms(placed: Placed, wanted: Transforms) -> MemoryCost:
+    """Refuses a reference that is stored any other way."""
+    if placed.transforms != wanted:
+        raise ValueError(f"It pins the reference to {wanted}.")
+    return MemoryCost()
+
+
+def _pinned(op: Any, position: int = 0) -> list[Transforms]:
+    return [Transforms.from_attr(op.attributes["transforms"])]
+
+
+RULES = {
+    tile_ops.VECTOR_LOAD.name: Rule(one_layout, _load, _load_cost),
+    tile_ops.VECTOR_STORE.name: Rule(one_layout, _store, _store_cost),
+    tile_ops.WITH_TRANSFORMS.name: Rule(
+        one_layout,
+        lambda step: step.op.operands[0],
+        lambda step: require_transforms(step.operands[0], *_pinned(step.op)),
+        asks_for=_pinned,
+    ),
+}

@@ -1,0 +1,128 @@
+"""The ops that make, move and annotate tiles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mgpu.dialect.attributes import Transforms, from_layout_attr, to_layout_attr
+from mgpu.dialect.definition import define, expect, read, same_elements, tile_type
+from mgpu.ir import types
+from mgpu.ir.bindings import Attribute, Operation, Type, Value, ir
+from mgpu.lang.addresses import is_smem_ref, ref_type
+from mgpu.lang.array.atomics import ATOMIC_OPERATIONS
+from mgpu.lang.indexing import tile_shape
+
+
+def _check_transfer(op: Operation, tile: Value, ref: Value, mask: Value | None) -> None:
+    expect(op, same_elements(tile_type(tile), ref_type(ref)), f"the tile {tile.type} does not match {ref.type}")
+    if mask is not None:
+        expected = ir.VectorType.get(tile.type.shape, types.integer(1))
+        expect(op, mask.type == expected, f"the mask must be {expected}, and is {mask.type}")
+
+
+@define("vector_load", "source", "mask?", results=1)
+def VECTOR_LOAD(op: Operation, source: Value, mask: Value | None) -> None:
+    _check_transfer(op, op.results[0], source, mask)
+
+
+def vector_load(source: Value, *, optimized: bool | None = None, mask: Value | None = None) -> Value:
+    """Loads a whole reference as a tile, with zeros where `mask` is false. `optimized` forbids heavy bank conflicts."""
+    ty = ref_type(source)
+    if not ty.rank or not all(ty.shape):
+        raise ValueError(f"A tile has at least one dimension and one element, unlike {ty}. Use memref.load.")
+    return VECTOR_LOAD(source, mask, results=[ir.VectorType.get(ty.shape, ty.element_type)], optimized=optimized).result
+
+
+@define("vector_store", "value", "destination", "mask?")
+def VECTOR_STORE(op: Operation, value: Value, destination: Value, mask: Value | None) -> None:
+    _check_transfer(op, value, destination, mask)
+    expect(op, read(op, "atomic", "add") in ATOMIC_OPERATIONS, f"`atomic` is one of {', '.join(ATOMIC_OPERATIONS)}")
+
+
+def vector_store(
+    value: Value,
+    destination: Value,
+    *,
+    optimized: bool | None = None,
+    mask: Value | None = None,
+    atomic: str | None = None,
+) -> None:
+    """Stores a tile to a whole reference, where `mask` holds. With `atomic`, combines with what is there, as signed."""
+    VECTOR_STORE(value, destination, mask, optimized=optimized, atomic=atomic)
+
+
+@define("layout_cast", "x", attributes=["new_layout"], results=1)
+def LAYOUT_CAST(op: Operation, x: Value) -> None:
+    expect(op, tile_type(x) == op.results[0].type, "the result must have the operand's type")
+    bound = from_layout_attr(op.attributes["new_layout"]).bind(x.type.shape)
+    expect(op, not bound.partial_mask, "a tile cannot have unreduced dims")
+
+
+def layout_cast(x: Value, new_layout: Any) -> Value:
+    """Returns the same tile, pinned to a layout."""
+    return LAYOUT_CAST(x, results=[tile_type(x)], new_layout=to_layout_attr(new_layout)).result
+
+
+@define("broadcast_in_dim", "operand", attributes=["broadcast_dimensions"], results=1)
+def BROADCAST_IN_DIM(op: Operation, operand: Value) -> None:
+    source, result, dims = tile_type(operand), tile_type(op.results[0]), read(op, "broadcast_dimensions")
+    expect(op, source.element_type == result.element_type, "a broadcast cannot change the element type")
+    expect(
+        op,
+        len(dims) == source.rank and list(dims) == sorted(set(dims) & set(range(result.rank))),
+        f"{dims} must be {source.rank} increasing dimensions of {result}",
+    )
+    fits = all(size in (1, result.shape[dim]) for dim, size in zip(dims, source.shape, strict=True))
+    expect(op, fits, f"dimensions {dims} of {result} cannot come from {source}")
+
+
+def broadcast_in_dim(result: Type, operand: Value, broadcast_dimensions: Sequence[int]) -> Value:
+    """Returns a tile of type `result` whose dimension `broadcast_dimensions[i]` is dimension i of `operand`."""
+    return BROADCAST_IN_DIM(operand, results=[result], broadcast_dimensions=broadcast_dimensions).result
+
+
+@define("broadcasted_iota", attributes=["dimension"], results=1)
+def BROADCASTED_IOTA(op: Operation) -> None:
+    ty = tile_type(op.results[0])
+    expect(op, 0 <= read(op, "dimension") < ty.rank, f"{ty} has no dimension {read(op, 'dimension')}")
+
+
+def broadcasted_iota(result: Type, dimension: int) -> Value:
+    """Returns the tile whose elements are their own coordinate along `dimension`."""
+    return BROADCASTED_IOTA(results=[result], dimension=dimension).result
+
+
+def check_transforms(op: Operation, ref: Value, attrs: Sequence[Attribute]) -> None:
+    """Verifies that transforms can apply to a reference."""
+    expect(op, is_smem_ref(ref), "only shared memory has transforms")
+    tile_shape(ref.type.shape, Transforms.from_attr(attrs).tiling)
+
+
+@define("with_transforms", "ref", attributes=["transforms"], results=1)
+def WITH_TRANSFORMS(op: Operation, ref: Value) -> None:
+    expect(op, ref_type(ref) == op.results[0].type, "the result must have the operand's type")
+    check_transforms(op, ref, op.attributes["transforms"])
+
+
+def with_transforms(ref: Value, transforms: Sequence[Attribute]) -> Value:
+    """Returns the same reference, with its buffer pinned to a tiling and a swizzle."""
+    return WITH_TRANSFORMS(ref, results=[ref_type(ref)], transforms=transforms).result
+
+
+@define("optimization_barrier", "x", results=1)
+def OPTIMIZATION_BARRIER(op: Operation, x: Value) -> None:
+    expect(op, tile_type(x) == op.results[0].type, "the result must have the operand's type")
+
+
+def optimization_barrier(x: Value) -> Value:
+    """Returns the same tile, but keeps LLVM from moving its computation across this point."""
+    return OPTIMIZATION_BARRIER(x, results=[tile_type(x)]).result
+
+
+@define("debug_print", "value", attributes=["format"])
+def DEBUG_PRINT(op: Operation, value: Value) -> None:
+    tile_type(value)
+
+
+def debug_print(format: str, value: Value) -> None:
+    """Prints each element of a tile, with its position, in place of the `{}` in `format`."""
+    DEBUG_PRINT(value, format=format)
