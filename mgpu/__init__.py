@@ -1,8 +1,10 @@
 """A Python DSL for NVIDIA kernels that also run, and are checked, on a CPU."""
 
+from mgpu import dialect, layouts, profiler, tcgen05
 from mgpu.compiler.assembler import PerformanceWarning
 from mgpu.compiler.pipeline import CompiledKernel, Resources
 from mgpu.compiler.toolchain import ToolchainError
+from mgpu.dialect import DialectBarrierRef, to_layout_attr
 from mgpu.ir.types import bitwidth, bytewidth, dtype_to_ir_type, is_signed
 from mgpu.ir.values import bitcast, memref_ptr, ptr_as_memref
 from mgpu.lang.accumulator import WGMMAAccumulator
@@ -13,12 +15,16 @@ from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
 from mgpu.lang.clusters import get_cluster_ref
 from mgpu.lang.context import GLOBAL_BROADCAST, LaunchContext
 from mgpu.lang.control import ForResult, Variable, fori, if_else, loop, when, while_loop
+from mgpu.lang.cp_async import await_cp_async, cp_async
 from mgpu.lang.cta_barriers import CtaBarrier, CtaBarrierRef
 from mgpu.lang.divisibility import is_known_divisible
 from mgpu.lang.indexing import DynamicSlice, ds, tile_shape
+from mgpu.lang.inline_ptx import inline_ptx
 from mgpu.lang.intrinsics import clock, globaltimer, nanosleep, prmt, redux, shfl_bfly, smid, warp_tree_reduce
+from mgpu.lang.mma import MMALayouts, mma
 from mgpu.lang.partition import Partition, Partition1D
 from mgpu.lang.printing import debug_print
+from mgpu.lang.random import random_bits, random_uniform
 from mgpu.lang.reallocation import set_max_registers
 from mgpu.lang.refs import (
     memref_fold,
@@ -56,9 +62,32 @@ from mgpu.lang.tma.options import AsyncCopyImplementation, CopyPartition, OOBFil
 from mgpu.lang.transforms import MemRefTransform, TileTransform, TransposeTransform
 from mgpu.lang.wgmma import wgmma, wgmma_commit, wgmma_wait
 from mgpu.lang.workspace import Semaphore, SemaphoreRef, Workspace
-from mgpu.layouts import WGMMA_LAYOUT
+from mgpu.layouts import (
+    TCGEN05_COL_LAYOUT,
+    TCGEN05_LAYOUT,
+    TCGEN05_ROW_LAYOUT,
+    TCGEN05_TRANSPOSED_LAYOUT,
+    TMA_INDICES_4_LAYOUT,
+    TMA_INDICES_LAYOUT,
+    TMEM_NATIVE_LAYOUT,
+    WGMMA_COL_LAYOUT,
+    WGMMA_LAYOUT,
+    WGMMA_LAYOUT_8BIT,
+    WGMMA_LAYOUT_UPCAST_2X,
+    WGMMA_LAYOUT_UPCAST_4X,
+    WGMMA_ROW_LAYOUT,
+    WGMMA_TRANSPOSED_LAYOUT,
+    FragmentedLayout,
+    Replicated,
+    TiledLayout,
+    Tiling,
+    Unreduced,
+    WGSplatFragLayout,
+    WGStridedFragLayout,
+    tmem_native_layout,
+)
 from mgpu.runtime.devices import current_target, target
-from mgpu.runtime.inspection import compile
+from mgpu.runtime.inspection import compile, explain
 from mgpu.runtime.kernels import as_gpu_kernel
 
 # The kernel library uses the names above.
@@ -66,9 +95,22 @@ from mgpu import ops  # isort: skip
 
 __all__ = [
     "GLOBAL_BROADCAST",
+    "TCGEN05_COL_LAYOUT",
+    "TCGEN05_LAYOUT",
+    "TCGEN05_ROW_LAYOUT",
+    "TCGEN05_TRANSPOSED_LAYOUT",
+    "TMA_INDICES_4_LAYOUT",
+    "TMA_INDICES_LAYOUT",
+    "TMEM_NATIVE_LAYOUT",
     "WARPGROUP_SIZE",
     "WARP_SIZE",
+    "WGMMA_COL_LAYOUT",
     "WGMMA_LAYOUT",
+    "WGMMA_LAYOUT_8BIT",
+    "WGMMA_LAYOUT_UPCAST_2X",
+    "WGMMA_LAYOUT_UPCAST_4X",
+    "WGMMA_ROW_LAYOUT",
+    "WGMMA_TRANSPOSED_LAYOUT",
     "AsyncCopyImplementation",
     "Barrier",
     "BarrierRef",
@@ -78,16 +120,20 @@ __all__ = [
     "CopyPartition",
     "CtaBarrier",
     "CtaBarrierRef",
+    "DialectBarrierRef",
     "DynamicSlice",
     "ForResult",
     "FragmentedArray",
+    "FragmentedLayout",
     "LaunchContext",
     "LoweringSemantics",
+    "MMALayouts",
     "MemRefTransform",
     "OOBFillMode",
     "Partition",
     "Partition1D",
     "PerformanceWarning",
+    "Replicated",
     "Resources",
     "Ring",
     "RingRef",
@@ -98,14 +144,20 @@ __all__ = [
     "Slot",
     "ThreadSubset",
     "TileTransform",
+    "TiledLayout",
+    "Tiling",
     "ToolchainError",
     "TransposeTransform",
     "Union",
+    "Unreduced",
     "Variable",
     "WGMMAAccumulator",
+    "WGSplatFragLayout",
+    "WGStridedFragLayout",
     "Workspace",
     "artificial_shared_memory_limit",
     "as_gpu_kernel",
+    "await_cp_async",
     "bitcast",
     "bitwidth",
     "block_barrier",
@@ -120,19 +172,24 @@ __all__ = [
     "compile",
     "concatenate",
     "copy_tiled",
+    "cp_async",
     "current_target",
     "debug_print",
+    "dialect",
     "ds",
     "dtype_to_ir_type",
+    "explain",
     "fori",
     "get_cluster_ref",
     "globaltimer",
     "if_else",
+    "inline_ptx",
     "is_known_divisible",
     "is_signed",
     "is_smem_ref",
     "known_alignment",
     "lane_idx",
+    "layouts",
     "loop",
     "maximum",
     "memref_fold",
@@ -145,11 +202,15 @@ __all__ = [
     "memref_unfold",
     "memref_unsqueeze",
     "minimum",
+    "mma",
     "nanosleep",
     "ops",
     "optimization_barrier",
     "prmt",
+    "profiler",
     "ptr_as_memref",
+    "random_bits",
+    "random_uniform",
     "redux",
     "select",
     "set_max_registers",
@@ -158,8 +219,11 @@ __all__ = [
     "single_thread_predicate",
     "smid",
     "target",
+    "tcgen05",
     "thread_idx",
     "tile_shape",
+    "tmem_native_layout",
+    "to_layout_attr",
     "warp_barrier",
     "warp_idx",
     "warp_tree_reduce",

@@ -61,7 +61,9 @@ def _tiled_layouts(draw: st.DrawFn, shape: Shape, replicas: bool) -> TiledLayout
     vector_dim = len(shape) - 1 - draw(st.integers(0, len(shape) - 1))
     size = math.prod(shape)
     spare = size // math.gcd(size, WARPGROUP_SIZE)
-    vector = draw(st.sampled_from([n for n in range(1, _MAX_VECTOR + 1) if math.gcd(shape[vector_dim], spare) % n == 0]))
+    vector = draw(
+        st.sampled_from([n for n in range(1, _MAX_VECTOR + 1) if math.gcd(shape[vector_dim], spare) % n == 0])
+    )
     tile, tiles, halvings = list(shape), [shape], []
     cuts = [(dim, p) for dim, n in enumerate(shape) for p in prime_factors(n // (vector if dim == vector_dim else 1))]
     for dim, prime in draw(st.permutations(cuts)):

@@ -101,7 +101,9 @@ def test_reduction_counts_each_element_once(data, shape):
     totals = x.ravel()[source.table][:, plan.groups].sum(axis=2)
     for distance in plan.lane_distances:
         totals = totals + totals[warpgroup.THREADS ^ distance]
-    parts = warpgroup.convert(layouts.plan_convert(plan.scattered, plan.gathered, 32, PLENTY), totals, plan.gathered.slots)
+    parts = warpgroup.convert(
+        layouts.plan_convert(plan.scattered, plan.gathered, 32, PLENTY), totals, plan.gathered.slots
+    )
     totals = parts.reshape(128, plan.parts, -1).sum(axis=1)
     np.testing.assert_array_equal(totals, np.ravel(x.sum(axes))[plan.result.table])
 

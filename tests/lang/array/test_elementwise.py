@@ -33,7 +33,10 @@ def test_shifts_past_the_width_shift_everything_out():
 def test_select_takes_arrays_and_numbers(dtype):
     x = RNG.integers(-7, 8, SHAPE).astype(dtype)
     wide = x.astype(np.float32)
-    assert_same(apply(lambda a: (~(a > 0) & (a != -3)).select(a, 2), [x], x), np.where((wide <= 0) & (wide != -3), wide, 2).astype(dtype))
+    assert_same(
+        apply(lambda a: (~(a > 0) & (a != -3)).select(a, 2), [x], x),
+        np.where((wide <= 0) & (wide != -3), wide, 2).astype(dtype),
+    )
 
 
 def test_only_fma_fuses():
@@ -70,7 +73,9 @@ def test_replicas_count_once():
 def test_transpose_reshape_and_slice_move_no_data():
     x = RNG.integers(100, size=(2, 64, 16)).astype(np.int32)
     expected = x.transpose(2, 0, 1).reshape(16, 128)[8:]
-    assert_same(apply(lambda a: a.transpose((2, 0, 1)).reshape((16, 128))[8:], [x], expected, mgpu.WGMMA_LAYOUT), expected)
+    assert_same(
+        apply(lambda a: a.transpose((2, 0, 1)).reshape((16, 128))[8:], [x], expected, mgpu.WGMMA_LAYOUT), expected
+    )
 
 
 @pytest.mark.parametrize("layout", [mgpu.WGMMA_LAYOUT, mgpu.WGStridedFragLayout((64, 24), 2)])
@@ -99,7 +104,9 @@ def test_inline_ptx_on_scalars_and_packed_tiles():
 
     def scaled_magnitudes(a):
         two = mgpu.inline_ptx("mov.b32 $0, 0x40004000;", result_types=np.uint32)
-        return mgpu.inline_ptx(".reg .b32 t; abs.f16x2 t, $1; mul.f16x2 $0, t, $2;", a, two, result_types="float16", pack=2)
+        return mgpu.inline_ptx(
+            ".reg .b32 t; abs.f16x2 t, $1; mul.f16x2 $0, t, $2;", a, two, result_types="float16", pack=2
+        )
 
     assert_same(apply(scaled_magnitudes, [x], x), np.abs(x) * 2)
 

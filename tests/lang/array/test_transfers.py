@@ -164,7 +164,7 @@ def test_offsets_past_32_bits():
     x = jax.numpy.zeros((1 << 31) + 256, np.int8)
 
     def body(ctx, ref, _):
-        start = mgpu.index(mgpu.block_idx()) * 128 + (1 << 31)
+        start = mgpu.block_idx().astype(np.int64) * 128 + (1 << 31)
         ones = FragmentedArray.splat(mgpu.c(1, np.int8), (128,), is_signed=True)
         ones.store_untiled(mgpu.memref_slice(ref, mgpu.ds(start, 128)))
 

@@ -1,0 +1,77 @@
+"""Which of mgpu's names each of Mosaic GPU's modules holds."""
+
+import functools
+import importlib
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import mgpu
+from mgpu import layouts
+from mgpu.ir import bindings
+from mgpu.lang import transforms
+from mgpu.lang.tma import options
+
+# Mosaic GPU's modules re-export one another freely, so all the lane-level ones get every lane-level name.
+_LANE_LEVEL = (
+    "ir.types",
+    "ir.values",
+    "lang.addresses",
+    "lang.barriers",
+    "lang.clusters",
+    "lang.indexing",
+    "lang.intrinsics",
+    "lang.refs",
+    "lang.threads",
+    "dialect.barriers",
+)
+
+
+def _defined_in(paths: Iterable[str]) -> dict[str, Any]:
+    modules = [importlib.import_module(f"mgpu.{path}") for path in paths]
+    return {
+        name: value
+        for module in modules
+        for name, value in vars(module).items()
+        if not name.startswith("_") and (name.isupper() or getattr(value, "__module__", None) == module.__name__)
+    }
+
+
+def _exported_by(module: types.ModuleType) -> dict[str, Any]:
+    members = {name: getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in members.items() if not isinstance(value, types.ModuleType)}
+
+
+def _enumerate_negative(elems: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    return enumerate(elems, -len(elems))
+
+
+def _submodules(common: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {
+        "core": common,
+        "utils": common | {"memref": bindings.memref, "nvvm": bindings.nvvm, "functools": functools},
+        "fragmented_array": common
+        | {
+            "enumerate_negative": _enumerate_negative,
+            "_tiled_wgmma_layout": lambda shape: layouts.WGMMA_LAYOUT.resized(shape),
+        },
+        "launch_context": common
+        | {"Rounding": transforms.Rounding, "_is_tma_reduction_op_supported": options.is_reduction_supported},
+        "layouts": {name: getattr(mgpu.dialect, name) for name in ("to_layout_attr", "from_layout_attr")},
+        "dialect": _exported_by(mgpu.dialect),
+        "profiler": _exported_by(mgpu.profiler),
+        "tcgen05": _exported_by(mgpu.tcgen05),
+    }
+
+
+def _module(name: str, members: dict[str, Any]) -> types.ModuleType:
+    module = types.ModuleType(name, "Mosaic GPU's module of this name, provided by mgpu.")
+    vars(module).update(members)
+    return module
+
+
+def build_package(name: str) -> Any:
+    """Returns a module like Mosaic GPU's top one. Its `SUBMODULES` lists the others."""
+    common = _defined_in(_LANE_LEVEL) | _exported_by(layouts) | _exported_by(mgpu)
+    submodules = {leaf: _module(f"{name}.{leaf}", members) for leaf, members in _submodules(common).items()}
+    return _module(name, common | submodules | {"__path__": [], "SUBMODULES": tuple(submodules.values())})

@@ -1,0 +1,5 @@
+"""Timing inside kernels."""
+
+from mgpu.lang.profiler import ProfilerSpec
+
+__all__ = ["ProfilerSpec"]
