@@ -1,0 +1,30 @@
+#include "launch/driver.h"
+
+namespace mgpu::launch {
+
+const Driver& Cuda() {
+  static const Driver driver;
+  return driver;
+}
+
+void Check(Status status, std::string_view action) {
+  if (status == 0) return;
+  const char *name = nullptr, *meaning = nullptr;
+  Cuda().GetErrorName(status, &name);
+  Cuda().GetErrorString(status, &meaning);
+  throw std::runtime_error("Could not " + std::string(action) + ": " + (meaning ? meaning : "unknown error") + " (" +
+                           (name ? name : std::to_string(status)) + ").");
+}
+
+ScopedContext::ScopedContext(Context context) {
+  Context current = nullptr;
+  Cuda().CtxGetCurrent(&current);
+  pushed_ = current != context && Cuda().CtxPushCurrent(context) == 0;
+}
+
+ScopedContext::~ScopedContext() {
+  Context popped;
+  if (pushed_) Cuda().CtxPopCurrent(&popped);
+}
+
+}  // namespace mgpu::launch

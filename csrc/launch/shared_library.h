@@ -1,0 +1,41 @@
+// NVIDIA's libraries are opened at run time, so that building mgpu needs no CUDA toolkit and importing it no driver.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+#define MGPU_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace mgpu::launch {
+
+class SharedLibrary {
+ public:
+  // Converts to whichever function pointer it initialises.
+  struct Symbol {
+    void* address;
+    template <typename Function>
+    operator Function*() const {
+      return reinterpret_cast<Function*>(address);
+    }
+  };
+
+  SharedLibrary(const char* path, const char* advice) : handle_(dlopen(path, RTLD_NOW)), advice_(advice) {
+    if (!handle_) Fail();
+  }
+
+  Symbol operator[](const char* name) const {
+    void* address = dlsym(handle_, name);
+    if (!address) Fail();
+    return {address};
+  }
+
+ private:
+  [[noreturn]] void Fail() const { throw std::runtime_error(std::string(dlerror()) + ". " + advice_); }
+
+  void* handle_;
+  const char* advice_;
+};
+
+}  // namespace mgpu::launch

@@ -1,0 +1,79 @@
+// The custom call on a GPU. XLA instantiates it once for each call in an executable, initialises it before each run
+// and outside any stream capture, and executes it on a stream that may be recording a CUDA graph.
+#include "call/xla.h"
+#include "launch/kernel.h"
+
+namespace mgpu::launch {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// Owned by the executable.
+struct CallState {
+  static inline ffi::TypeId id = {};
+
+  call::Launch launch;
+  std::shared_ptr<Code> code;
+};
+
+template <typename Action>
+ffi::Error Reporting(const CallState& state, Action action) {
+  try {
+    action();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return {ffi::ErrorCode::kFailedPrecondition, "The kernel " + state.code->entry() + " cannot run. " + error.what()};
+  }
+}
+
+ffi::ErrorOr<std::unique_ptr<CallState>> Instantiate(ffi::RemainingArgs, ffi::RemainingRets,
+                                                     ffi::Dictionary attributes) {
+  try {
+    call::Call call = call::DecodeCall(attributes);
+    auto code = Code::Share(call.code, call.entry, call.launch);
+    return std::make_unique<CallState>(CallState{std::move(call.launch), std::move(code)});
+  } catch (const std::exception& error) {
+    return ffi::Unexpected(ffi::Error::InvalidArgument(error.what()));
+  }
+}
+
+ffi::Error Initialize(Stream stream, CallState* state, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  return Reporting(*state, [&] { state->code->In(ContextOf(stream)); });
+}
+
+ffi::Error Execute(Stream stream, CallState* state, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary) {
+  return Reporting(*state, [&] {
+    std::vector<void*> buffers = call::BufferAddresses(state->launch, operands, results);
+    Enqueue(*state->code, state->launch, buffers, stream);
+  });
+}
+
+template <typename Binding>
+auto WithCall(Binding binding) {
+  return std::move(binding).RemainingArgs().RemainingRets().Attrs();
+}
+
+template <typename Binding>
+auto OnStream(Binding binding) {
+  return WithCall(std::move(binding).template Ctx<ffi::PlatformStream<Stream>>().template Ctx<ffi::State<CallState>>());
+}
+
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate, WithCall(ffi::Ffi::BindInstantiate()));
+XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize, OnStream(ffi::Ffi::BindInitialize()));
+XLA_FFI_DEFINE_HANDLER(kExecute, Execute, OnStream(ffi::Ffi::Bind()), {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace
+
+MGPU_EXPORT XLA_FFI_Error* mgpu_launch_instantiate(XLA_FFI_CallFrame* frame) { return kInstantiate(frame); }
+MGPU_EXPORT XLA_FFI_Error* mgpu_launch_initialize(XLA_FFI_CallFrame* frame) { return kInitialize(frame); }
+MGPU_EXPORT XLA_FFI_Error* mgpu_launch_execute(XLA_FFI_CallFrame* frame) { return kExecute(frame); }
+
+MGPU_EXPORT XLA_FFI_TypeId* mgpu_state_type_id() { return &CallState::id; }
+
+MGPU_EXPORT const XLA_FFI_TypeInfo* mgpu_state_type_info() {
+  static const XLA_FFI_TypeInfo info = ffi::MakeTypeInfo<CallState>();
+  return &info;
+}
+
+}  // namespace mgpu::launch

@@ -1,0 +1,6 @@
+"""`python -m mgpu`."""
+
+from mgpu.tools.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,58 @@
+"""What `mgpu bench` can measure: one row for each kernel of the library."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mgpu import ops
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One problem, with mgpu's function and the peer's. Both take normal random arrays of the shapes in `inputs`."""
+
+    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    ours: Callable[..., jax.Array]
+    peer: Callable[..., jax.Array]
+    flops: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A family of cases. `build(shape, dtype, **switches)` makes one."""
+
+    build: Callable[..., Case]
+    dimensions: str  # How a shape is spelled.
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+    switches: dict[str, str]  # Each keyword of `build`, and its help.
+    peer: str
+    peer_kernels: str  # A regular expression for the names of the peer's kernels.
+
+
+def _matmul(shape: Shape, dtype: str, transpose_b: bool = False) -> Case:
+    m, n, k = shape
+    inputs = tuple(jax.ShapeDtypeStruct(s, jnp.dtype(dtype)) for s in ((m, k), (n, k) if transpose_b else (k, n)))
+    # Left to itself, XLA may generate a kernel of its own in place of calling cuBLAS.
+    peer = jax.jit(lambda a, b: a @ (b.T if transpose_b else b), compiler_options={"xla_gpu_enable_triton_gemm": False})
+    return Case(inputs, jax.jit(functools.partial(ops.matmul, transpose_b=transpose_b)), peer, 2 * math.prod(shape))
+
+
+WORKLOADS = {
+    "matmul": Workload(
+        _matmul,
+        dimensions="MxNxK",
+        shapes=tuple((side,) * 3 for side in (1024, 2048, 4096, 8192)),
+        dtypes=("bfloat16", "float16"),
+        switches={"transpose_b": "store the second operand as N by K"},
+        peer="cuBLAS",
+        peer_kernels="nvjet|xmma|cutlass|cublas|gemv|gemmk1|gemmSN|(ampere|hopper)_.*gemm",
+    ),
+}
