@@ -1,5 +1,6 @@
-"""Timing inside kernels."""
+"""Timing whole kernels, and regions inside them."""
 
 from mgpu.lang.profiler import ProfilerSpec
+from mgpu.runtime.timing import Cupti, measure
 
-__all__ = ["ProfilerSpec"]
+__all__ = ["Cupti", "ProfilerSpec", "measure"]

@@ -49,7 +49,9 @@ def _bench(options: argparse.Namespace) -> None:
         )
     workload = WORKLOADS[options.workload]
     switches = {switch: getattr(options, switch) for switch in workload.switches}
-    print(f"{gpu.device_kind}, {options.dtype}, normal inputs, CUPTI times in TFLOP/s, median of {options.rounds} rounds")
+    print(
+        f"{gpu.device_kind}, {options.dtype}, normal inputs, CUPTI times in TFLOP/s, median of {options.rounds} rounds"
+    )
     print(f"{workload.dimensions:>20} {'mgpu':>8} {workload.peer:>8}  ratio (least, most)   the peer's kernels")
     for shape in options.shape or workload.shapes:
         case = workload.build(shape, options.dtype, **switches)

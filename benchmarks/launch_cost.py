@@ -1,0 +1,69 @@
+"""The cost of one launch in a jitted chain of small kernels: mgpu's and Mosaic GPU's, beside XLA's own."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.experimental.mosaic.gpu as mosaic
+import jax.numpy as jnp
+import numpy as np
+
+import mgpu
+
+CHAIN, CALLS, ROUNDS = 100, 50, 15
+X = jax.ShapeDtypeStruct((128,), jnp.float32)
+
+
+def increment(library: Any) -> Callable[[jax.Array], jax.Array]:
+    def body(ctx: Any, source: Any, result: Any, _: Any) -> None:
+        (library.FragmentedArray.load_strided(source) + 1.0).store_untiled(result)
+
+    return library.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), X, X, ())
+
+
+def chained(step: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    def chain(x: jax.Array) -> jax.Array:
+        for _ in range(CHAIN):
+            x = jax.lax.optimization_barrier(step(x))  # XLA would fuse its own steps into one kernel.
+        return x
+
+    return jax.jit(chain)
+
+
+def microseconds_per_launch(chain: Callable[[jax.Array], jax.Array], x: jax.Array) -> float:
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        result = chain(x)
+    result.block_until_ready()
+    return (time.perf_counter() - start) / (CALLS * CHAIN) * 1e6
+
+
+def main() -> None:
+    if jax.default_backend() != "gpu":
+        sys.exit("This benchmark needs a GPU.")
+    steps = {"XLA": lambda x: x + 1, "mgpu": increment(mgpu), "Mosaic GPU": increment(mosaic)}
+    chains = {name: chained(step) for name, step in steps.items()}
+    x = jnp.zeros(X.shape, X.dtype)
+    for chain in chains.values():
+        np.testing.assert_array_equal(chain(x), CHAIN)
+        microseconds_per_launch(chain, x)
+    times: dict[str, list[float]] = {name: [] for name in chains}
+    for turn in range(ROUNDS):
+        for name in sorted(chains, reverse=bool(turn % 2)):
+            times[name].append(microseconds_per_launch(chains[name], x))
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}: wall time of a launch, median of {ROUNDS} rounds")
+    for name, chain in chains.items():
+        # Counted last, because CUPTI slows launches down.
+        launches = len(mgpu.profiler.measure(chain, aggregate=False)(x)[1])
+        ratios = [ours / xla for ours, xla in zip(times[name], times["XLA"], strict=True)]
+        print(
+            f"{name:12} {statistics.median(times[name]):5.2f} us, {statistics.median(ratios):.2f}x XLA "
+            f"({min(ratios):.2f} to {max(ratios):.2f}), {launches} launches in a chain"
+        )
+
+
+if __name__ == "__main__":
+    main()
