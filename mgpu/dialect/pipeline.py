@@ -1,6 +1,6 @@
 """Tracing a kernel that may hold tile-level ops: the body, then inference, then lowering."""
 
-import dataclasses
+import copy
 from typing import Any
 
 import jax
@@ -34,7 +34,9 @@ def trace(spec: KernelSpec, target: Target) -> Program:
     def lower_if_needed(ctx: LaunchContext, arena: Arena) -> Inference | None:
         return lower(ctx, arena) if is_tile_level or current_trace().has_tile_ops else None
 
-    return trace_kernel(dataclasses.replace(spec, body=body) if is_tile_level else spec, target, lower_if_needed)
+    traced = copy.copy(spec)
+    traced.body = body if is_tile_level else spec.body
+    return trace_kernel(traced, target, lower_if_needed)
 
 
 def lower(ctx: LaunchContext, arena: Arena) -> Inference:

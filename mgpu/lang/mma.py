@@ -78,9 +78,9 @@ def _layouts_of(acc: FragmentedArray, element: Type) -> MMALayouts:
     for warps in _WARP_SPLITS:
         layouts = MMALayouts(element, m_warps=warps)
         rows, columns = layouts.acc.base_tile_shape
-        if not (acc.shape[0] % rows or acc.shape[1] % columns):
-            if layouts.acc.bind(acc.shape).thread_bits() == acc.digits.thread_bits():
-                return layouts
+        fits = not (acc.shape[0] % rows or acc.shape[1] % columns)
+        if fits and layouts.acc.bind(acc.shape).thread_bits() == acc.digits.thread_bits():
+            return layouts
     return MMALayouts.for_shape(element, *acc.shape)
 
 

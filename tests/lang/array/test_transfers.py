@@ -155,7 +155,7 @@ def test_async_copy_by_cp_async_reads_zeros_past_the_edges(each_target, start):
 
 def test_optimized_refuses_heavy_bank_conflicts():
     x = numbers((64, 64), np.float16)
-    with pytest.raises(layouts.TransferPlanDerivationError, match="8-way bank conflicts"):
+    with pytest.raises(layouts.TransferPlanDerivationError, match="4-way bank conflicts"):
         run(lambda ref, out, smem: load(ref, x, mgpu.WGMMA_LAYOUT).store_untiled(smem), [x], x, x)
 
 
