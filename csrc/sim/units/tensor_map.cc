@@ -89,7 +89,7 @@ std::string TensorMap::problem() const {
   u32 row = shared_bytes(*this, box[0]);
   if (row == 0 || row % 16) return cat("a row of its box has ", row, " bytes, not a multiple of 16");
   if (swizzle_bytes != 0 && swizzle_bytes != 32 && swizzle_bytes != 64 && swizzle_bytes != 128) return "its swizzle is not 32, 64 or 128 bytes";
-  if (swizzle_atom_bytes != 16 && swizzle_atom_bytes != 32 && swizzle_atom_bytes != 64) return "its swizzle atom is not 16, 32 or 64 bytes";
+  if (swizzle_atom_shift > 2) return "its swizzle atom is not 16, 32 or 64 bytes";
   if (swizzle_bytes && row > swizzle_bytes) return cat("a row of its box has ", row, " bytes, more than its swizzle of ", swizzle_bytes);
   if (elements * element_bits() / 8 > 228 << 10) return "its box is larger than shared memory";
   return "";
@@ -105,7 +105,7 @@ TensorMap TensorMap::encode(const mgpu::call::TensorMap& from, u64 buffer_addres
   TensorMap map{};
   map.address = buffer_address + from.byte_offset;
   map.rank = rank, map.type = narrow(u64(from.type), 255), map.swizzle_bytes = narrow(from.swizzle_bytes, 255);
-  map.swizzle_atom_bytes = 16, map.im2col = im2col, map.nan_fill = nan_fill;
+  map.im2col = im2col, map.nan_fill = nan_fill;
   for (size_t dim = 0; dim < rank; ++dim) {
     if (from.dims[dim] - 1 > ~u32{0}) throw InputError(cat("a tensor map's extents go from 1 to 2^32, not ", from.dims[dim]));
     map.last_index[dim] = from.dims[dim] - 1;

@@ -17,7 +17,8 @@ struct TensorMap {
   u16 box[kMaxRank];  // For im2col: the channels, then the pixels.
   s16 lower_corner[kMaxRank - 2], upper_corner[kMaxRank - 2];
   u8 element_strides[kMaxRank];
-  u8 rank, type, swizzle_bytes, swizzle_atom_bytes;
+  u8 rank, type, swizzle_bytes;
+  u8 swizzle_atom_shift;  // Swizzling moves 16 << this many bytes as one.
   u8 im2col, nan_fill;
   u8 unused[35];
 

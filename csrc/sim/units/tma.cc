@@ -132,7 +132,7 @@ class BulkCopy {
       warp.fault(Kind::misaligned, cat(warp.opcode(), " starts at element ", coordinates[0], " of the innermost dimension, which is not a multiple of 16 bytes."));
     Box box = plan_box(map, mode_, coordinates, offsets);
     TensorType type = TensorType(map.type);
-    Transfer transfer{{}, box.extent, box.data_bytes, map.swizzle_bytes, map.swizzle_atom_bytes, map.element_type(),
+    Transfer transfer{{}, box.extent, box.data_bytes, map.swizzle_bytes, 16u << map.swizzle_atom_shift, map.element_type(),
                       map.nan_fill ? u64{0x7FF77FF77FF77FF7} : 0, type == TensorType::kTfloat32 || type == TensorType::kTfloat32Ftz};
     for (const BoxRun& run : box.runs)
       transfer.stretches.push_back({run.offset, run.bytes, run.address ? warp.resolve(Space::global, run.address, run.bytes, 1, !loads_, lane) : Place{}});
