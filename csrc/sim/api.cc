@@ -12,7 +12,8 @@ struct HostBuffer {
 
 struct HostTensorMap {
   u64 type, rank, swizzle_bytes, nan_fill;
-  u64 dims[TensorMap::kMaxRank], byte_strides[TensorMap::kMaxRank], box[TensorMap::kMaxRank], element_strides[TensorMap::kMaxRank];
+  u64 dims[TensorMap::kMaxRank], byte_strides[TensorMap::kMaxRank], box[TensorMap::kMaxRank],
+      element_strides[TensorMap::kMaxRank];
 };
 
 // A value of `size` bytes if `value` is set. Otherwise a position in a buffer: a pointer, or the base of `map`.
@@ -53,7 +54,8 @@ std::string run(const HostLaunch& launch, const Options& options) {
   std::shared_ptr<const Program> program = cached_program({launch.ptx, launch.ptx_bytes}, launch.entry);
   const std::vector<Parameter>& parameters = program->kernel().parameters;
   if (parameters.size() != launch.argument_count)
-    throw InputError(cat("`", launch.entry, "` takes ", parameters.size(), " arguments, but ", launch.argument_count, " were given"));
+    throw InputError(cat("`", launch.entry, "` takes ", parameters.size(), " arguments, but ", launch.argument_count,
+                         " were given"));
   Grid grid(*program, launch.shape, options);
   std::vector<u64> addresses;
   for (const HostBuffer& buffer : std::span(launch.buffers, launch.buffer_count))
@@ -71,7 +73,8 @@ std::string run(const HostLaunch& launch, const Options& options) {
       grid.set_parameter(i, &maps.back(), sizeof(TensorMap));
       continue;
     }
-    if (argument.map) address = grid.add_buffer(cat("the tensor map in argument ", i), &maps.back(), sizeof(TensorMap), true, true);
+    if (argument.map)
+      address = grid.add_buffer(cat("the tensor map in argument ", i), &maps.back(), sizeof(TensorMap), true, true);
     grid.set_parameter(i, &address, sizeof address);
   }
   run_interruptibly(grid);

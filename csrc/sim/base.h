@@ -68,7 +68,8 @@ class Piece {
   Piece(std::string_view text) : text_(text) {}
   Piece(const std::string& text) : text_(text) {}
   Piece(Hex hex) : number_(hex.value), kind_(Kind::hex) {}
-  Piece(std::integral auto number) : number_(number), kind_(std::is_signed_v<decltype(number)> ? Kind::signed_number : Kind::number) {}
+  Piece(std::integral auto number)
+      : number_(number), kind_(std::is_signed_v<decltype(number)> ? Kind::signed_number : Kind::number) {}
   void append_to(std::string& out) const;
 
  private:

@@ -25,7 +25,9 @@ class InterruptWatch {
     interrupted = false;
     struct sigaction current;
     sigaction(SIGINT, nullptr, &current);
-    if (is_ours(current) || (!(current.sa_flags & SA_SIGINFO) && (current.sa_handler == SIG_DFL || current.sa_handler == SIG_IGN))) return;
+    if (is_ours(current) ||
+        (!(current.sa_flags & SA_SIGINFO) && (current.sa_handler == SIG_DFL || current.sa_handler == SIG_IGN)))
+      return;
     previous_ = current;
     current.sa_flags |= SA_SIGINFO;
     current.sa_sigaction = handle;
@@ -35,15 +37,18 @@ class InterruptWatch {
   ~InterruptWatch() {
     std::lock_guard lock(mutex_);
     struct sigaction current;
-    if (--watchers_ == 0 && sigaction(SIGINT, nullptr, &current) == 0 && is_ours(current)) sigaction(SIGINT, &previous_, nullptr);
+    if (--watchers_ == 0 && sigaction(SIGINT, nullptr, &current) == 0 && is_ours(current))
+      sigaction(SIGINT, &previous_, nullptr);
   }
 
   static inline std::atomic<bool> interrupted;
 
  private:
-  static bool is_ours(const struct sigaction& action) { return action.sa_flags & SA_SIGINFO && action.sa_sigaction == handle; }
+  static bool is_ours(const struct sigaction& action) {
+    return action.sa_flags & SA_SIGINFO && action.sa_sigaction == handle;
+  }
   static void handle(int signal, siginfo_t* details, void* context) {
-    previous_.sa_flags & SA_SIGINFO ? previous_.sa_sigaction(signal, details, context) : previous_.sa_handler(signal);
+    previous_.sa_flags& SA_SIGINFO ? previous_.sa_sigaction(signal, details, context) : previous_.sa_handler(signal);
     interrupted = true;
   }
 
@@ -124,7 +129,8 @@ std::shared_ptr<const Program> cached_program(std::string_view ptx, std::string_
   static std::mutex mutex;
   static std::list<Cached> cache;
   std::lock_guard lock(mutex);
-  auto found = std::ranges::find_if(cache, [&](const Cached& known) { return known.entry == entry && known.ptx == ptx; });
+  auto found =
+      std::ranges::find_if(cache, [&](const Cached& known) { return known.entry == entry && known.ptx == ptx; });
   if (found != cache.end()) cache.splice(cache.begin(), cache, found);
   else cache.push_front({std::string(ptx), std::string(entry), load_program(ptx, entry)});
   if (cache.size() > kCachedKernels) cache.pop_back();

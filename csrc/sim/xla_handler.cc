@@ -38,7 +38,8 @@ ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi
     const call::Launch& launch = decoded.launch;
     std::shared_ptr<const Program> program = cached_program(decoded.code, decoded.entry);
     Policy policy = Policy::current();
-    Grid grid(*program, {to_dim3(launch.grid), to_dim3(launch.block), to_dim3(launch.cluster), launch.shared_bytes}, policy.options);
+    Grid grid(*program, {to_dim3(launch.grid), to_dim3(launch.block), to_dim3(launch.cluster), launch.shared_bytes},
+              policy.options);
     pass_arguments(grid, launch, call::BufferAddresses(launch, operands, results));
     run_interruptibly(grid);
     std::string error = policy.conclude(grid.report);

@@ -49,7 +49,11 @@ class Options(ctypes.Structure):
 
 def schedule_options(schedules: int, seed: int, step_limit: int | None) -> list[Options]:
     """Returns the options of each schedule, after checking the user's numbers."""
-    bounds = {"schedules": (schedules, 1), "seed": (seed, 0), "step_limit": (1 if step_limit is None else step_limit, 1)}
+    bounds = {
+        "schedules": (schedules, 1),
+        "seed": (seed, 0),
+        "step_limit": (1 if step_limit is None else step_limit, 1),
+    }
     for name, (value, least) in bounds.items():
         if not least <= operator.index(value) < 2**63:
             raise ValueError(f"`{name}` must be from {least} to 2**63 - 1, not {value}.")

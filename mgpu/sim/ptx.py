@@ -41,7 +41,9 @@ def _encode(tensor: TensorMap) -> native.TensorMap:
     array = tensor.array
     steps = [1] * array.ndim if tensor.element_strides is None else tensor.element_strides
     if not 1 <= array.ndim <= native.MAX_TENSOR_RANK or {len(tensor.box), len(steps)} != {array.ndim}:
-        raise ValueError(f"A TensorMap takes 1 to 5 dimensions and a box of that rank, not {array.shape}, {tensor.box}.")
+        raise ValueError(
+            f"A TensorMap takes 1 to 5 dimensions and a box of that rank, not {array.shape}, {tensor.box}."
+        )
     if array.strides[-1] != array.itemsize or min(array.strides) < 0 or array.itemsize not in _TENSOR_TYPES_BY_SIZE:
         raise ValueError(f"A TensorMap needs a contiguous last dimension of 1- to 8-byte elements: {array.strides=}.")
     if not all(0 <= number < 2**32 for number in (*tensor.box, *steps, tensor.swizzle)):

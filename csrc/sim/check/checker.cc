@@ -27,7 +27,8 @@ class Checker final : public Observer {
       for (Memory& buffer : grid_.buffers)
         if (buffer.writable) buffer.shadow = std::make_unique<PagedShadow>(buffer.size);
     });
-    flags_ = grid_.program.communicates ? std::static_pointer_cast<Flags>(grid_.observers_state) : std::make_shared<Flags>();
+    flags_ =
+        grid_.program.communicates ? std::static_pointer_cast<Flags>(grid_.observers_state) : std::make_shared<Flags>();
     u32 warps = cluster.blocks.size() * round_up(grid_.shape.block.count(), kLanes) / kLanes;
     agents_.converged.resize(warps);
     fences_.resize(warps);
@@ -35,7 +36,8 @@ class Checker final : public Observer {
 
   ~Checker() override {
     for (const auto& [instruction, traffic] : traffic_)
-      if (traffic.shared_requests || traffic.global_requests) grid_.report.add_traffic(grid_.program.source_of(*instruction), traffic);
+      if (traffic.shared_requests || traffic.global_requests)
+        grid_.report.add_traffic(grid_.program.source_of(*instruction), traffic);
   }
 
   void access(Warp& warp, Mask lanes, const Access& access, Place place, u64 bytes) override {
@@ -68,7 +70,10 @@ class Checker final : public Observer {
     const Clock nothing, &local = ordered ? warp.clock : fences.released;
     ReleaseLog* log = flags_->for_release(flag, !local.agents.empty());
     if (!log) return;
-    log->append(cluster_.index, warp.clock, local, scope != Scope::gpu ? nothing : ordered ? warp.clock : fences.released_widely);
+    log->append(cluster_.index, warp.clock, local,
+                scope != Scope::gpu ? nothing
+                : ordered           ? warp.clock
+                                    : fences.released_widely);
     converge(warp, kAllLanes);
   }
 
@@ -82,7 +87,9 @@ class Checker final : public Observer {
     if (wide) log->acquire(cluster_.index, fences_[warp.agent].acquired_widely, true, true);
   }
 
-  void learn(Clock& clock, Timeline& timeline, u32 tick) override { clock.at(agents_.of(timeline)).join({tick, tick, 0, 0}); }
+  void learn(Clock& clock, Timeline& timeline, u32 tick) override {
+    clock.at(agents_.of(timeline)).join({tick, tick, 0, 0});
+  }
 
   bool knows(const Clock& clock, const Timeline& timeline, u32 tick) const override {
     return tick == 0 || (timeline.agent >= 0 && clock.of(timeline.agent).done >= tick);
@@ -116,7 +123,8 @@ class Checker final : public Observer {
     const std::vector<Guest>& guests = guests_[last.block.rank];
     for (u32 agent = 0; agent < guests.size(); ++agent) {
       const Guest& guest = guests[agent];
-      if (std::max(known.of(agent).done, known_through_flags(known, cluster_.index, agent).done) >= guest.tick) continue;
+      if (std::max(known.of(agent).done, known_through_flags(known, cluster_.index, agent).done) >= guest.tick)
+        continue;
       Warp::Impersonation as_guest(last, guest.instruction);
       report_early_exit(last, last.block, agents_.timeline(agent));
     }
@@ -141,7 +149,8 @@ class Checker final : public Observer {
   static void report_early_exit(Warp& warp, const Block& host, const Timeline* timeline) {
     warp.hazard(Kind::in_flight, host.exited_at, [&] {
       return cat(warp.opcode(), " may still use the memory of ", host.name(), " when that block exits at ",
-                 warp.program.where(*host.exited_at), ". ", timeline ? timeline->advice : "End the kernel with a cluster barrier.");
+                 warp.program.where(*host.exited_at), ". ",
+                 timeline ? timeline->advice : "End the kernel with a cluster barrier.");
     });
   }
 

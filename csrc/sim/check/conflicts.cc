@@ -14,9 +14,17 @@ class Visit {
  public:
   Visit(Warp& warp, Agents& agents, Mask lanes, const Access& access, Place place)
       : warp_(warp), agents_(agents), access_(access), place_(place), global_(place.memory->space == Space::global),
-        now_{access.timeline ? access.tick : warp.clock.of(warp.agent).done, warp.instruction->index, u32(warp.cluster.index),
-             lanes, u16(access.timeline ? agents.of(*access.timeline) : warp.agent), 0, access.kind, access.scope,
-             access.async_proxy, access.timeline != nullptr, false} {}
+        now_{access.timeline ? access.tick : warp.clock.of(warp.agent).done,
+             warp.instruction->index,
+             u32(warp.cluster.index),
+             lanes,
+             u16(access.timeline ? agents.of(*access.timeline) : warp.agent),
+             0,
+             access.kind,
+             access.scope,
+             access.async_proxy,
+             access.timeline != nullptr,
+             false} {}
 
   void touch(Cell& cell, u64 cell_offset, u16 bytes) {
     cell_offset_ = cell_offset;
@@ -26,7 +34,8 @@ class Visit {
     u32 foreign = 0;
     for (Record* old = cell.begin(); old != cell.end();) {
       if (old->bytes & bytes && (old->kind != Access::read || now_.kind != Access::read)) check(*old, fresh);
-      bool crowded = old->cluster != now_.cluster && (old->kind == Access::read || old->scope != Scope::none) && ++foreign > kForeignRecords;
+      bool crowded = old->cluster != now_.cluster && (old->kind == Access::read || old->scope != Scope::none) &&
+                     ++foreign > kForeignRecords;
       if (crowded || absorb(*old, fresh) || (overwrites && !(old->bytes &= ~bytes))) cell.erase(old);
       else ++old;
     }
@@ -71,8 +80,10 @@ class Visit {
     if (known.done < old.tick) return Hazard::unordered;
     if (old.kind == Access::read) return Hazard::none;
     if (!old.asynchronous && known.visible < old.tick) return Hazard::unpublished;
-    bool crosses_proxies = now_.async_proxy && !old.async_proxy && !old.asynchronous && place_.memory->space != Space::tensor;
-    return crosses_proxies && (global_ ? known.fenced_global : known.fenced_shared) < old.tick ? Hazard::unfenced : Hazard::none;
+    bool crosses_proxies =
+        now_.async_proxy && !old.async_proxy && !old.asynchronous && place_.memory->space != Space::tensor;
+    return crosses_proxies && (global_ ? known.fenced_global : known.fenced_shared) < old.tick ? Hazard::unfenced
+                                                                                               : Hazard::none;
   }
 
   Hazard judge(const Record& old) const {
@@ -114,9 +125,14 @@ class Visit {
       return "and only relaxed operations, or too narrow a scope, lie between them. Signal with release and wait with "
              "acquire, or put a fence before the signal and after the wait.";
     if (old.asynchronous)
-      return cat("and nothing says that it has finished. ", local ? agents_.timeline(old.agent)->advice : "Wait for it, then signal with release and wait with acquire.");
-    if (!local) return "and nothing orders the two. Let each block write its own part, use atomics, or synchronize through a flag.";
-    return cat("and nothing orders the two. Put a ", old.agent == warp_.agent ? "warp barrier" : "barrier", " between them.");
+      return cat(
+          "and nothing says that it has finished. ",
+          local ? agents_.timeline(old.agent)->advice : "Wait for it, then signal with release and wait with acquire.");
+    if (!local)
+      return "and nothing orders the two. Let each block write its own part, use atomics, or synchronize through a "
+             "flag.";
+    return cat("and nothing orders the two. Put a ", old.agent == warp_.agent ? "warp barrier" : "barrier",
+               " between them.");
   }
 
   void report(const Record& old, Hazard hazard) const {
@@ -126,10 +142,12 @@ class Visit {
     Kind kind = hazard != Hazard::unordered ? Kind::missing_fence : old.asynchronous ? Kind::in_flight : Kind::race;
     warp_.hazard(kind, &other, [&] {
       u32 common = old.bytes & now_.bytes, first = std::countr_zero(common);
-      return cat(warp_.opcode(), " by ", warp_.name(now_.lanes), kPresent[now_.kind],
-                 describe({place_.memory, cell_offset_ + first}, std::bit_width(common) - first), ", which ", warp_.cite(other),
-                 old.asynchronous ? cat(kPresent[old.kind], "asynchronously") : cat(" by ", author_of(old), kPast[old.kind]), ", ",
-                 advice(old, hazard));
+      return cat(
+          warp_.opcode(), " by ", warp_.name(now_.lanes), kPresent[now_.kind],
+          describe({place_.memory, cell_offset_ + first}, std::bit_width(common) - first), ", which ",
+          warp_.cite(other),
+          old.asynchronous ? cat(kPresent[old.kind], "asynchronously") : cat(" by ", author_of(old), kPast[old.kind]),
+          ", ", advice(old, hazard));
     });
   }
 

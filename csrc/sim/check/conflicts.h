@@ -15,7 +15,9 @@ struct Agents {
     if (timeline.agent < 0) timeline.agent = converged.size() + timelines.size(), timelines.push_back(&timeline);
     return timeline.agent;
   }
-  const Timeline* timeline(u32 agent) const { return agent < converged.size() ? nullptr : timelines[agent - converged.size()]; }
+  const Timeline* timeline(u32 agent) const {
+    return agent < converged.size() ? nullptr : timelines[agent - converged.size()];
+  }
 };
 
 // Checks an access against the records of the bytes that it touches, and records it.

@@ -19,7 +19,8 @@ void ReleaseLog::append(u32 cluster, const Clock& executed, const Clock& local, 
   Source& source = sources[cluster];
   source.local.join(executed, false);
   source.local.join(local);
-  Clock sum{source.entries.empty() ? std::vector<Knowledge>() : source.entries.back().agents, std::move(inherited.logs)};
+  Clock sum{source.entries.empty() ? std::vector<Knowledge>() : source.entries.back().agents,
+            std::move(inherited.logs)};
   sum.join(executed, false);
   sum.join(wide);
   inherited.logs = std::move(sum.logs);

@@ -19,7 +19,8 @@ Place Warp::locate(Space space, u64 address, int lane) {
   Grid& grid = cluster.grid;
   u64 window = address >> kWindowBits, offset = address & low_bits(kWindowBits);
   if (space == Space::generic || space == Space::global) {
-    if (window - kFirstBufferWindow < grid.buffers.size()) return {&grid.buffers[window - kFirstBufferWindow], offset - kBufferStart};
+    if (window - kFirstBufferWindow < grid.buffers.size())
+      return {&grid.buffers[window - kFirstBufferWindow], offset - kBufferStart};
     if (window == kParamWindow) return {&grid.parameters, offset};  // Grid constants count as global memory.
     if (space == Space::global) return {};
     if (window == kSharedWindow) return offset >> 32 ? Place{} : locate(Space::shared_cluster, offset, lane);
@@ -34,19 +35,24 @@ Place Warp::locate(Space space, u64 address, int lane) {
   if (rank == block.rank || (rank == 0 && space == Space::shared)) return {&block.shared, offset};
   if (rank >= cluster.blocks.size()) return {&block.shared, u64(s32(address - (block.rank << kRankShift)))};
   if (space == Space::shared)
-    fault(Kind::out_of_bounds, cat(opcode(), " by ", name(lane_bit(lane)), " is given an address in the shared memory of ",
-                                   cluster.blocks[rank].name(), ". Only .shared::cluster reaches another block."));
+    fault(Kind::out_of_bounds,
+          cat(opcode(), " by ", name(lane_bit(lane)), " is given an address in the shared memory of ",
+              cluster.blocks[rank].name(), ". Only .shared::cluster reaches another block."));
   return {&cluster.blocks[rank].shared, offset};
 }
 
 void Warp::bad_access(Place place, u64 address, u64 bytes, u32 alignment, bool write, int lane) const {
   std::string action = cat(opcode(), " by ", name(lane_bit(lane)), write ? " writes " : " reads ");
-  if (!place.memory) fault(Kind::out_of_bounds, cat(action, bytes, " bytes at ", Hex{address}, ", which is in no buffer."));
+  if (!place.memory)
+    fault(Kind::out_of_bounds, cat(action, bytes, " bytes at ", Hex{address}, ", which is in no buffer."));
   action += describe(place, bytes);
   if (!place.memory->holds(place.offset, bytes))
-    fault(Kind::out_of_bounds, cat(action, ", which has ", place.memory->size - place.memory->start, " bytes. Check the index, or mask the access."));
-  if (place.offset % alignment) fault(Kind::misaligned, cat(action, ", but the address must be a multiple of ", alignment, "."));
-  fault(Kind::out_of_bounds, cat(action, ", which is read-only. Write to an output, or pass the buffer as input and output."));
+    fault(Kind::out_of_bounds, cat(action, ", which has ", place.memory->size - place.memory->start,
+                                   " bytes. Check the index, or mask the access."));
+  if (place.offset % alignment)
+    fault(Kind::misaligned, cat(action, ", but the address must be a multiple of ", alignment, "."));
+  fault(Kind::out_of_bounds,
+        cat(action, ", which is read-only. Write to an output, or pass the buffer as input and output."));
 }
 
 Place Warp::resolve(Space space, u64 address, u64 bytes, u32 alignment, bool write, int lane) {

@@ -37,7 +37,8 @@ void GroupQueue::wait(Warp& warp, Mask lanes, u64 pending) {
 u32 GroupQueue::last_tick_due(int lane, u64 pending) const {
   u32 tick = 0;
   for (const Operation& operation : operations_)
-    if (has_lane(operation.unawaited, lane) && committed_[lane] - operation.group[lane] > pending) tick = operation.tick;
+    if (has_lane(operation.unawaited, lane) && committed_[lane] - operation.group[lane] > pending)
+      tick = operation.tick;
   return tick;
 }
 
@@ -100,7 +101,8 @@ void RegistersInFlight::touch(Warp& warp, const Instruction& instruction) {
   };
   Promise moved;
   if (instruction.flow == Flow::copy && !instruction.reads.empty()) moved = promises_[instruction.reads[0]];
-  else for (u32 slot : instruction.reads) report(promises_[slot].result, " reads", "writing");
+  else
+    for (u32 slot : instruction.reads) report(promises_[slot].result, " reads", "writing");
   for (u32 slot : instruction.writes) {
     report(readers_[slot], " overwrites", "reading");
     if (moved.result) moved.result->holders.push_back(slot);

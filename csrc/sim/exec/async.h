@@ -49,10 +49,10 @@ class RegistersInFlight {
   struct Result {
     const Instruction* instruction = nullptr;
     bool computed = false;
-    std::vector<u32> words;      // [index][lane]
+    std::vector<u32> words;       // [index][lane]
     std::vector<Mask> undefined;  // [index]
-    std::vector<u32> holders;    // Slots that were given a promise of it.
-    std::vector<u32> inputs;     // Slots that the instruction may still read.
+    std::vector<u32> holders;     // Slots that were given a promise of it.
+    std::vector<u32> inputs;      // Slots that the instruction may still read.
   };
   struct Promise {
     Result* result = nullptr;

@@ -87,7 +87,8 @@ void Cluster::watch_for_livelock(Warp& warp) {
   if (++snapshot.slices < 64) return;
   u64 fingerprint = warp.fingerprint();
   if (fingerprint == snapshot.fingerprint && work_.empty())
-    warp.fault(Kind::livelock, cat(warp.name(), " runs in a loop that changes nothing, so it never ends. If it waits "
+    warp.fault(Kind::livelock, cat(warp.name(),
+                                   " runs in a loop that changes nothing, so it never ends. If it waits "
                                    "for another thread, read the flag with a volatile or atomic load."));
   if (std::has_single_bit(snapshot.slices)) snapshot.fingerprint = fingerprint;
 }

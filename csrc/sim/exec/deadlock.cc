@@ -16,7 +16,8 @@ struct Waiters {
 
 std::string reason_for(const Warp& warp, const Warp::Path& path) {
   if (path.wait) return path.wait->describe();
-  return cat("for the lanes ", Hex{warp.missing_lanes(path)}, " of the warp to reach `", warp.program.code[path.pc].opcode, "` too");
+  return cat("for the lanes ", Hex{warp.missing_lanes(path)}, " of the warp to reach `",
+             warp.program.code[path.pc].opcode, "` too");
 }
 
 // Lanes that only wait for the rest of their warp are a consequence, unless the whole warp does nothing else.
@@ -25,7 +26,8 @@ void add_waiters(const Warp& warp, std::vector<Waiters>& all) {
   for (const Warp::Path& path : warp.paths()) {
     if (!path.wait && (has_cause || !path.gathering)) continue;
     Waiters key{path.wait ? path.waits_at : &warp.program.code[path.pc], &warp.block, reason_for(warp, path), ""};
-    auto same = std::ranges::find_if(all, [&](const Waiters& w) { return w.at == key.at && w.block == key.block && w.reason == key.reason; });
+    auto same = std::ranges::find_if(
+        all, [&](const Waiters& w) { return w.at == key.at && w.block == key.block && w.reason == key.reason; });
     Waiters& group = same == all.end() ? all.emplace_back(std::move(key)) : *same;
     group.who += cat(group.count++ ? ", " : "", warp.index);
   }
@@ -57,8 +59,9 @@ void report_deadlock(const std::vector<std::unique_ptr<Cluster>>& resident, bool
   finding.message = cat(all.empty() ? "" : program.where(*all.front().at) + ": ", name_of(finding.kind),
                         ": every thread that is left waits, and no work is in flight.", list);
   if (blocks_are_queued && spins_on_memory)
-    finding.message += cat("\n  The device is full with ", resident.size() * resident.front()->blocks.size(),
-                           " blocks, so the rest of the grid cannot start. Blocks that wait for each other must all fit.");
+    finding.message +=
+        cat("\n  The device is full with ", resident.size() * resident.front()->blocks.size(),
+            " blocks, so the rest of the grid cannot start. Blocks that wait for each other must all fit.");
   throw Fault{std::move(finding)};
 }
 

@@ -65,7 +65,8 @@ bool Decoder::flag(std::string_view qualifier) {
 
 int Decoder::choice(Names names) {
   for (std::string_view qualifier : qualifiers_)
-    if (auto found = std::ranges::find(names, qualifier); found != names.end()) return flag(qualifier), found - names.begin();
+    if (auto found = std::ranges::find(names, qualifier); found != names.end())
+      return flag(qualifier), found - names.begin();
   return -1;
 }
 
@@ -106,8 +107,8 @@ Type Decoder::type(std::initializer_list<Type> allowed) {
 }
 
 Space Decoder::space() {
-  constexpr Space kSpaces[] = {Space::generic, Space::global, Space::shared, Space::shared, Space::shared_cluster,
-                               Space::local,   Space::constant, Space::param, Space::param, Space::param};
+  constexpr Space kSpaces[] = {Space::generic, Space::global,   Space::shared, Space::shared, Space::shared_cluster,
+                               Space::local,   Space::constant, Space::param,  Space::param,  Space::param};
   return kSpaces[1 + choice({"global", "shared", "shared::cta", "shared::cluster", "local", "const", "param",
                              "param::entry", "param::func"})];
 }
@@ -158,7 +159,8 @@ Operand Decoder::named_register(const ptx::Term& term, Type type) {
   require(term.kind == TermKind::name && term.value == 0, "expected a register");
   std::optional<Operand> reg = linker.find_register(term.name);
   if (!reg) fail(cat("`", term.name, "` is not a declared register"));
-  if ((reg->bits == 1) != (type == Type::pred) || reg->bits < bits_of(type) || (reg->bits == 128) != (type == Type::b128))
+  if ((reg->bits == 1) != (type == Type::pred) || reg->bits < bits_of(type) ||
+      (reg->bits == 128) != (type == Type::b128))
     fail(cat("`", term.name, "` cannot hold a .", info(type).name, " value"));
   require(!term.negated || type == Type::pred, "only a predicate can be negated");
   reg->negated = term.negated;
@@ -198,7 +200,8 @@ std::vector<Operand> Decoder::sources(const ptx::Term& term, Type type, int coun
 std::vector<Operand> Decoder::dests(size_t index, Type type, int count) {
   std::vector<Operand> operands;
   for (const ptx::Term& element : elements_of(term(index))) operands.push_back(dest(element, type));
-  if (count >= 0 && operands.size() != size_t(count)) fail(cat("expected ", count, " results, found ", operands.size()));
+  if (count >= 0 && operands.size() != size_t(count))
+    fail(cat("expected ", count, " results, found ", operands.size()));
   return operands;
 }
 

@@ -18,8 +18,10 @@ struct Device {
 };
 
 Device device_for(int architecture) {
-  constexpr Device kDevices[] = {{120, 170, 99 << 10}, {100, 148, 227 << 10}, {90, 132, 227 << 10}, {0, 108, 163 << 10}};
-  return *std::ranges::find_if(kDevices, [&](const Device& device) { return std::max(architecture, 0) >= device.architecture; });
+  constexpr Device kDevices[] = {
+      {120, 170, 99 << 10}, {100, 148, 227 << 10}, {90, 132, 227 << 10}, {0, 108, 163 << 10}};
+  return *std::ranges::find_if(kDevices,
+                               [&](const Device& device) { return std::max(architecture, 0) >= device.architecture; });
 }
 
 Dim3 dim3_of(const std::vector<u64>& values) {
@@ -47,7 +49,8 @@ struct DefaultFloatEnvironment {
 Grid::Grid(const Program& program, const Shape& requested, const Options& options)
     : program(program), shape(requested), options(options),
       multiprocessors(device_for(program.architecture).multiprocessors) {
-  if (auto fixed = program.directives.find(".reqnctapercluster"); fixed != program.directives.end() && shape.cluster.count() == 1)
+  if (auto fixed = program.directives.find(".reqnctapercluster");
+      fixed != program.directives.end() && shape.cluster.count() == 1)
     shape.cluster = dim3_of(fixed->second);
   validate();
   parameters.name = "the kernel's parameters";
@@ -83,7 +86,8 @@ void Grid::validate() const {
   for (auto [name, given] : {std::pair{".reqntid", block}, std::pair{".reqnctapercluster", cluster}})
     if (auto fixed = program.directives.find(name); fixed != program.directives.end())
       require(dim3_of(fixed->second).text() == given.text(),
-              cat("the kernel declares ", name, " ", dim3_of(fixed->second).text(), " but is launched with ", given.text()));
+              cat("the kernel declares ", name, " ", dim3_of(fixed->second).text(), " but is launched with ",
+                  given.text()));
   require(block.count() <= program.directive(".maxntid").value_or(kMaxBlockThreads),
           cat("a block of ", block.count(), " threads exceeds the kernel's .maxntid"));
   u64 shared = u64{program.dynamic_shared_start} - kSharedStart + dynamic_bytes;
@@ -106,7 +110,8 @@ u64 Grid::add_buffer(std::string name, void* data, u64 bytes, bool writable, boo
 void Grid::set_parameter(size_t index, const void* data, size_t bytes) {
   const Parameter& parameter = program.kernel().parameters.at(index);
   if (parameter.bytes != bytes)
-    throw InputError(cat("argument ", index, " has ", bytes, " bytes, but the parameter `", parameter.name, "` has ", parameter.bytes));
+    throw InputError(cat("argument ", index, " has ", bytes, " bytes, but the parameter `", parameter.name, "` has ",
+                         parameter.bytes));
   if (bytes) std::memcpy(parameters.data + parameter.offset, data, bytes);
 }
 

@@ -10,7 +10,9 @@ namespace {
 constexpr u32 kMaxParameterBytes = 32764, kMaxConstantBytes = 64 << 10, kMaxStaticSharedBytes = 228 << 10;
 
 u64 shared_base(const Warp& warp, int) { return u64{warp.block.rank} << kRankShift; }
-u64 dynamic_shared_base(const Warp& warp, int lane) { return shared_base(warp, lane) + warp.program.dynamic_shared_start; }
+u64 dynamic_shared_base(const Warp& warp, int lane) {
+  return shared_base(warp, lane) + warp.program.dynamic_shared_start;
+}
 
 }  // namespace
 

@@ -11,9 +11,9 @@ enum class Scope : u8 { none, block, cluster, gpu };
 // A sequence of asynchronous work that is observed to finish in order: the phases of an mbarrier, or the operations
 // that one warp gave one unit. Work is numbered from 1, and a clock that has learnt tick n knows 1..n to be finished.
 struct Timeline {
-  const char* advice;  // How to wait for this work, for messages.
+  const char* advice;     // How to wait for this work, for messages.
   bool in_order = false;  // Its own accesses never conflict with each other.
-  int agent = -1;      // Its index in clocks, given by the checker.
+  int agent = -1;         // Its index in clocks, given by the checker.
 };
 
 struct Access {

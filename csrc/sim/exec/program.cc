@@ -11,7 +11,8 @@ std::optional<u64> Program::directive(const std::string& name) const {
 }
 
 SourceLine Program::source_of(const Instruction& instruction) const {
-  return instruction.location < 0 ? SourceLine{"<ptx>", u32(instruction.ptx_line)} : locations[instruction.location].source;
+  return instruction.location < 0 ? SourceLine{"<ptx>", u32(instruction.ptx_line)}
+                                  : locations[instruction.location].source;
 }
 
 std::string Program::where(const Instruction& instruction) const {
@@ -31,7 +32,8 @@ std::shared_ptr<const Program> load_program(std::string_view ptx, std::string_vi
     std::string known;
     for (const auto& [name, function] : module.functions)
       if (function.is_entry && function.has_body) known += cat(known.empty() ? "" : ", ", name);
-    throw InputError(cat("the PTX has no kernel named `", entry, "`; its kernels are: ", known.empty() ? "none" : known));
+    throw InputError(
+        cat("the PTX has no kernel named `", entry, "`; its kernels are: ", known.empty() ? "none" : known));
   }
   auto program = std::make_shared<Program>();
   program->architecture = module.architecture;

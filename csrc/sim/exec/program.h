@@ -8,7 +8,8 @@ namespace sim {
 class Warp;
 
 // Values live in slots of 32 x 32 bits. A value of up to 32 bits takes one slot, with a lane in each word. A 64-bit
-// value takes two, read as 32 x 64 bits, and a 128-bit value four. A predicate is the lane mask in its slot's first word.
+// value takes two, read as 32 x 64 bits, and a 128-bit value four. A predicate is the lane mask in its slot's first
+// word.
 struct Operand {
   u32 slot = 0;
   u8 bits = 0;            // 0 if the operand is absent.
@@ -49,8 +50,8 @@ struct Instruction {
   // If nonzero, the lanes in `members` (all, if absent) must stand at instructions with this key before any goes on.
   u32 rendezvous = 0;
   Operand members;
-  bool aligned = false;  // They ought to stand at this very instruction.
-  u32 rank = 0;          // Among diverged lanes the lowest rank runs first, which makes them meet again.
+  bool aligned = false;            // They ought to stand at this very instruction.
+  u32 rank = 0;                    // Among diverged lanes the lowest rank runs first, which makes them meet again.
   std::vector<u32> reads, writes;  // Register slots.
   std::vector<u32> steering;       // Slots that decide an address or a branch.
   std::vector<u32> targets;

@@ -59,9 +59,9 @@ std::string Report::json() const {
     std::string locations;
     for (const SourceLine& at : finding.locations)
       locations += cat(locations.empty() ? "[" : ",[", json_string(at.file), ",", at.line, "]");
-    listed += cat(listed.empty() ? "" : ",", "{\"kind\":\"", name_of(finding.kind), "\",\"message\":",
-                  json_string(finding.message), ",\"locations\":[", locations, "],\"fatal\":",
-                  finding.fatal ? "true" : "false", ",\"count\":", finding.count, "}");
+    listed += cat(listed.empty() ? "" : ",", "{\"kind\":\"", name_of(finding.kind),
+                  "\",\"message\":", json_string(finding.message), ",\"locations\":[", locations,
+                  "],\"fatal\":", finding.fatal ? "true" : "false", ",\"count\":", finding.count, "}");
   }
   for (const auto& [at, sum] : traffic)
     counted += cat(counted.empty() ? "[" : ",[", json_string(at.file), ",", at.line, ",", sum.shared_requests, ",",

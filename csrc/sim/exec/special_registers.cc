@@ -6,13 +6,21 @@ namespace sim {
 namespace {
 
 const Shape& shape(const Warp& warp) { return warp.cluster.grid.shape; }
-Dim3 in_clusters(const Warp& w, Dim3 d) { return {d.x / shape(w).cluster.x, d.y / shape(w).cluster.y, d.z / shape(w).cluster.z}; }
+Dim3 in_clusters(const Warp& w, Dim3 d) {
+  return {d.x / shape(w).cluster.x, d.y / shape(w).cluster.y, d.z / shape(w).cluster.z};
+}
 
-#define SCALAR(name, bits, value) {name, {bits, []([[maybe_unused]] const Warp& w, [[maybe_unused]] int lane) -> u64 { return value; }}}
-#define VECTOR(name, value) SCALAR(name ".x", 32, value.x), SCALAR(name ".y", 32, value.y), SCALAR(name ".z", 32, value.z)
+#define SCALAR(name, bits, value)                                                                  \
+  {                                                                                                \
+    name, {                                                                                        \
+      bits, []([[maybe_unused]] const Warp& w, [[maybe_unused]] int lane) -> u64 { return value; } \
+    }                                                                                              \
+  }
+#define VECTOR(name, value) \
+  SCALAR(name ".x", 32, value.x), SCALAR(name ".y", 32, value.y), SCALAR(name ".z", 32, value.z)
 
 constexpr std::pair<std::string_view, SpecialRegisterInfo> kRegisters[] = {
-    VECTOR("%tid", shape(w).block.unravel(w.index * kLanes + lane)),
+    VECTOR("%tid", shape(w).block.unravel(w.index* kLanes + lane)),
     VECTOR("%ntid", shape(w).block),
     VECTOR("%ctaid", w.block.id),
     VECTOR("%nctaid", shape(w).grid),

@@ -21,12 +21,14 @@ Warp::Warp(Block& block, u32 index, Mask lanes)
 
 void Warp::write(Operand operand, Mask lanes, const u32* values) {
   if (lanes == kAllLanes && operand.bits <= 32) std::memmove(mutable_words<u32>(operand), values, kLanes * sizeof(u32));
-  else for (int lane : Lanes{lanes}) set(operand, lane, values[lane]);
+  else
+    for (int lane : Lanes{lanes}) set(operand, lane, values[lane]);
 }
 
 void Warp::write(Operand operand, Mask lanes, const u64* values) {
   if (lanes == kAllLanes && operand.bits > 32) std::memmove(mutable_words<u64>(operand), values, kLanes * sizeof(u64));
-  else for (int lane : Lanes{lanes}) set(operand, lane, values[lane]);
+  else
+    for (int lane : Lanes{lanes}) set(operand, lane, values[lane]);
 }
 
 void Warp::jump(Mask lanes, u32 target) {
@@ -165,7 +167,8 @@ u64 Warp::run(u64 budget) {
 }
 
 u64 Warp::fingerprint() const {
-  u64 hash = std::hash<std::string_view>()({reinterpret_cast<const char*>(registers_.get()), program.slots * kLanes * sizeof(u32)});
+  u64 hash = std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(registers_.get()), program.slots * kLanes * sizeof(u32)});
   for (const Path& path : paths_) hash += (u64{path.pc} << 32 | path.lanes) * 0x9E3779B97F4A7C15;
   return hash;
 }

@@ -98,9 +98,9 @@ class Warp {
   // Findings. Messages get the current instruction's source line in front.
   [[noreturn]] void fault(Kind kind, const std::string& message, const Instruction* other = nullptr) const;
   void hazard(Kind kind, const Instruction* other, const std::function<std::string()>& message) const;
-  std::string opcode() const;                              // "`ld.shared.f32`"
-  std::string cite(const Instruction& other) const;        // "`st.shared.f32` at file:line"
-  std::string name(Mask lanes = kAllLanes) const;          // "thread 5 of block (0, 0, 0)", "warp 1 of ..."
+  std::string opcode() const;                        // "`ld.shared.f32`"
+  std::string cite(const Instruction& other) const;  // "`st.shared.f32` at file:line"
+  std::string name(Mask lanes = kAllLanes) const;    // "thread 5 of block (0, 0, 0)", "warp 1 of ..."
 
   // While it lives, findings are attributed to the instruction that issued some asynchronous work.
   struct Impersonation {

@@ -11,7 +11,8 @@ template <class Op>
 void decode_logic(Decoder& d) {
   if (d.flag("pred")) {
     Operand out = d.dest(0, Type::pred), a = d.source(1, Type::pred), b = d.source(2, Type::pred);
-    return d.run([=](Warp& warp, Mask lanes) { warp.set_predicate(out, lanes, Op()(warp.predicate(a), warp.predicate(b))); });
+    return d.run(
+        [=](Warp& warp, Mask lanes) { warp.set_predicate(out, lanes, Op()(warp.predicate(a), warp.predicate(b))); });
   }
   // Bit operations assemble words from parts, of which some may be padding.
   d.instruction.flow = Flow::all;
@@ -27,7 +28,8 @@ void decode_not(Decoder& d) {
     return d.run([=](Warp& warp, Mask lanes) { warp.set_predicate(out, lanes, ~warp.predicate(a)); });
   }
   Type type = bits_type(d);
-  each_lane(d, type, {type}, [logical = d.name() == "cnot"](const u64* in) -> u64 { return logical ? !in[0] : ~in[0]; });
+  each_lane(d, type, {type},
+            [logical = d.name() == "cnot"](const u64* in) -> u64 { return logical ? !in[0] : ~in[0]; });
 }
 
 void decode_lookup_table(Decoder& d) {
@@ -42,7 +44,8 @@ void decode_lookup_table(Decoder& d) {
 
 void decode_shift(Decoder& d) {
   bool left = d.name() == "shl";
-  Type type = d.type({Type::b16, Type::b32, Type::b64, Type::u16, Type::u32, Type::u64, Type::s16, Type::s32, Type::s64});
+  Type type =
+      d.type({Type::b16, Type::b32, Type::b64, Type::u16, Type::u32, Type::u64, Type::s16, Type::s32, Type::s64});
   int bits = bits_of(type);
   if (bits == 32 && left) return lanewise(d, [](u32 a, u32 n) { return n < 32 ? a << n : 0; });
   if (bits == 32 && !is_signed(type)) return lanewise(d, [](u32 a, u32 n) { return n < 32 ? a >> n : 0; });
@@ -155,11 +158,25 @@ void decode_mask(Decoder& d) {
 }
 
 const Opcodes kOpcodes = {
-    {"and", decode_logic<std::bit_and<>>}, {"or", decode_logic<std::bit_or<>>}, {"xor", decode_logic<std::bit_xor<>>},
-    {"not", decode_not},      {"cnot", decode_not},         {"lop3", decode_lookup_table}, {"shl", decode_shift},
-    {"shr", decode_shift},    {"shf", decode_funnel_shift}, {"prmt", decode_permute},      {"popc", decode_count},
-    {"clz", decode_count},    {"bfind", decode_find},       {"fns", decode_find_nth},      {"brev", decode_reverse},
-    {"bfe", decode_extract},  {"bfi", decode_insert},       {"szext", decode_extend},      {"bmsk", decode_mask},
+    {"and", decode_logic<std::bit_and<>>},
+    {"or", decode_logic<std::bit_or<>>},
+    {"xor", decode_logic<std::bit_xor<>>},
+    {"not", decode_not},
+    {"cnot", decode_not},
+    {"lop3", decode_lookup_table},
+    {"shl", decode_shift},
+    {"shr", decode_shift},
+    {"shf", decode_funnel_shift},
+    {"prmt", decode_permute},
+    {"popc", decode_count},
+    {"clz", decode_count},
+    {"bfind", decode_find},
+    {"fns", decode_find_nth},
+    {"brev", decode_reverse},
+    {"bfe", decode_extract},
+    {"bfi", decode_insert},
+    {"szext", decode_extend},
+    {"bmsk", decode_mask},
 };
 
 }  // namespace

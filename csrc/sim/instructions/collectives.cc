@@ -15,7 +15,8 @@ Mask peers_of(const Warp& warp, Operand members, int lane, Mask lanes) {
   Mask named = warp.get(members, lane);
   if (!has_lane(named, lane))
     warp.hazard(Kind::barrier_misuse, nullptr, [&] {
-      return cat(warp.name(lane_bit(lane)), " executes ", warp.opcode(), " but is not in its member mask ", Hex{named}, ".");
+      return cat(warp.name(lane_bit(lane)), " executes ", warp.opcode(), " but is not in its member mask ", Hex{named},
+                 ".");
     });
   return (named & lanes) | lane_bit(lane);
 }
@@ -34,7 +35,10 @@ void decode_shuffle(Decoder& d) {
     for (int lane : Lanes{lanes}) {
       int b = warp.get(offset, lane) & 31, c = warp.get(bounds, lane), segment = c >> 8 & 31;
       int limit = (lane & segment) | (c & 31 & ~segment);
-      int from = mode == kUp ? lane - b : mode == kDown ? lane + b : mode == kButterfly ? lane ^ b : (lane & segment) | (b & ~segment);
+      int from = mode == kUp          ? lane - b
+                 : mode == kDown      ? lane + b
+                 : mode == kButterfly ? lane ^ b
+                                      : (lane & segment) | (b & ~segment);
       if (mode == kUp ? from >= limit : from <= limit) in_range |= lane_bit(lane);
       else from = lane;
       results[lane] = has_lane(lanes, from) ? warp.get(value, from) : ~u32{0};
@@ -42,7 +46,8 @@ void decode_shuffle(Decoder& d) {
     }
     warp.write(out.first, lanes, results);
     if (out.second) warp.set_predicate(out.second, lanes, in_range);
-    if (warp.observer) warp.undefined.assign(out.first.slot, lanes, undefined, mark.lanes ? mark.origin : warp.instruction);
+    if (warp.observer)
+      warp.undefined.assign(out.first.slot, lanes, undefined, mark.lanes ? mark.origin : warp.instruction);
   });
 }
 
@@ -138,8 +143,8 @@ void decode_warp_barrier(Decoder& d) {
 }
 
 const Opcodes kOpcodes = {
-    {"shfl.sync", decode_shuffle}, {"vote.sync", decode_vote},         {"match", decode_match},
-    {"redux.sync", decode_reduce}, {"elect.sync", decode_elect},       {"activemask", decode_active_mask},
+    {"shfl.sync", decode_shuffle},          {"vote.sync", decode_vote},   {"match", decode_match},
+    {"redux.sync", decode_reduce},          {"elect.sync", decode_elect}, {"activemask", decode_active_mask},
     {"bar.warp.sync", decode_warp_barrier},
 };
 

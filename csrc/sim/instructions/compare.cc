@@ -34,7 +34,9 @@ class Comparison {
     Mask result = 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       u64 a = extend(warp.get(a_, lane), type) >> 16 * element, b = extend(warp.get(b_, lane), type) >> 16 * element;
-      u8 outcome = is_real(type) ? outcome_of(real(a), real(b)) : is_signed(type) ? outcome_of<s64>(a, b) : outcome_of(a, b);
+      u8 outcome = is_real(type)     ? outcome_of(real(a), real(b))
+                   : is_signed(type) ? outcome_of<s64>(a, b)
+                                     : outcome_of(a, b);
       result |= Mask((outcome & holds_) != 0) << lane;
     }
     return result;
@@ -80,7 +82,8 @@ void decode_set_predicate(Decoder& d) {
 }
 
 void decode_set(Decoder& d) {
-  Type type = d.type({Type::u16, Type::s16, Type::u32, Type::s32, Type::f16, Type::bf16, Type::f16x2, Type::bf16x2, Type::f32});
+  Type type =
+      d.type({Type::u16, Type::s16, Type::u32, Type::s32, Type::f16, Type::bf16, Type::f16x2, Type::bf16x2, Type::f32});
   Comparison comparison(d);
   Operand out = d.dest(0, type);
   bool packed = is_packed(comparison.type);
@@ -103,7 +106,9 @@ void decode_select(Decoder& d) {
     if (!warp.undefined.any()) return;
     auto x = warp.undefined.of(a), y = warp.undefined.of(b), p = warp.undefined.of(which);
     warp.undefined.assign(out.slot, lanes, (x.lanes & first) | (y.lanes & ~first) | p.lanes,
-                          x.lanes & first ? x.origin : y.lanes & ~first ? y.origin : p.origin);
+                          x.lanes & first    ? x.origin
+                          : y.lanes & ~first ? y.origin
+                                             : p.origin);
   });
 }
 
@@ -134,8 +139,11 @@ void decode_test_property(Decoder& d) {
   });
 }
 
-const Opcodes kOpcodes = {{"setp", decode_set_predicate}, {"set", decode_set}, {"selp", decode_select},
-                          {"slct", decode_select_by_sign}, {"testp", decode_test_property}};
+const Opcodes kOpcodes = {{"setp", decode_set_predicate},
+                          {"set", decode_set},
+                          {"selp", decode_select},
+                          {"slct", decode_select_by_sign},
+                          {"testp", decode_test_property}};
 
 }  // namespace
 }  // namespace sim

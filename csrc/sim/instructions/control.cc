@@ -68,7 +68,8 @@ void restore_registers(Warp& warp, const Routine& routine, int lane, const u64* 
 }
 
 bool same_sizes(const std::vector<Parameter>& given, const std::vector<Parameter>& declared) {
-  return std::ranges::equal(given, declared, [](const Parameter& a, const Parameter& b) { return a.reg || b.reg || a.bytes == b.bytes; });
+  return std::ranges::equal(
+      given, declared, [](const Parameter& a, const Parameter& b) { return a.reg || b.reg || a.bytes == b.bytes; });
 }
 
 void enter(Warp& warp, int lane, const CallSite& site, const Routine& callee) {
@@ -78,11 +79,13 @@ void enter(Warp& warp, int lane, const CallSite& site, const Routine& callee) {
   u64 base = round_up(frames.empty() ? warp.program.kernel().frame_bytes : frames.back().stack_end, 128);
   u64 end = base + callee.frame_bytes;
   if (end > kMaxStackBytes || frames.size() == kMaxCallDepth)
-    warp.fault(Kind::out_of_bounds, cat("calling `", callee.name, "` overflows the stack of ", warp.name(lane_bit(lane)),
-                                        ", which holds ", kMaxCallDepth, " calls and ", kMaxStackBytes, " bytes."));
+    warp.fault(Kind::out_of_bounds,
+               cat("calling `", callee.name, "` overflows the stack of ", warp.name(lane_bit(lane)), ", which holds ",
+                   kMaxCallDepth, " calls and ", kMaxStackBytes, " bytes."));
   bool recursive = std::ranges::count(frames, &callee, &Frame::callee);
   std::vector<Argument> arguments = read_arguments(warp, lane, site.caller->frame, site.arguments);
-  frames.push_back({&callee, &site, warp.instruction->index + 1, end, recursive ? save_registers(warp, callee, lane) : std::vector<u64>()});
+  frames.push_back({&callee, &site, warp.instruction->index + 1, end,
+                    recursive ? save_registers(warp, callee, lane) : std::vector<u64>()});
   Memory& stack = warp.stack(lane);
   stack.allocate(std::max(stack.size, end), warp.observer);
   warp.set(callee.frame, lane, base);
@@ -97,7 +100,9 @@ std::vector<Parameter> decode_parameters(Decoder& d, const ptx::Term& list, bool
       parameters.push_back(*variable);
       continue;
     }
-    Type type = term.kind == ptx::Term::Kind::name ? Type::b8 : term.kind == ptx::Term::Kind::f32 ? Type::b32 : Type::b64;
+    Type type = term.kind == ptx::Term::Kind::name  ? Type::b8
+                : term.kind == ptx::Term::Kind::f32 ? Type::b32
+                                                    : Type::b64;
     Operand reg = results ? d.dest(term, type) : d.source(term, type);
     parameters.push_back({"", reg, 0, u32(reg.bits / 8)});
   }
@@ -176,9 +181,16 @@ void decode_performance_event(Decoder& d) {
 }
 
 const Opcodes kOpcodes = {
-    {"bra", decode_branch}, {"brx.idx", decode_indexed_branch}, {"call", decode_call},  {"ret", decode_return},
-    {"exit", decode_exit},  {"trap", decode_trap},              {"brkpt", decode_trap}, {"nanosleep", decode_sleep},
-    {"griddepcontrol", decode_grid_dependency}, {"pmevent", decode_performance_event},
+    {"bra", decode_branch},
+    {"brx.idx", decode_indexed_branch},
+    {"call", decode_call},
+    {"ret", decode_return},
+    {"exit", decode_exit},
+    {"trap", decode_trap},
+    {"brkpt", decode_trap},
+    {"nanosleep", decode_sleep},
+    {"griddepcontrol", decode_grid_dependency},
+    {"pmevent", decode_performance_event},
 };
 
 }  // namespace

@@ -57,9 +57,11 @@ void decode_convert(Decoder& d) {
   int rounding = d.choice({"rn", "rz", "rm", "rp", "rna"}), integral = d.choice({"rni", "rzi", "rmi", "rpi"});
   Type to = d.type(), from = d.type();
   for (Type type : {to, from})
-    d.require(bits_of(type) >= 8 && bits_of(type) <= 64 && (is_real(type) || !is_packed(type)), "this type cannot be converted");
-  Conversion convert{element_of(to), element_of(from), Rounding(std::max({rounding, integral, 0})), integral >= 0,
-                     d.flag("ftz"), d.flag("sat"), d.flag("relu"), d.flag("satfinite")};
+    d.require(bits_of(type) >= 8 && bits_of(type) <= 64 && (is_real(type) || !is_packed(type)),
+              "this type cannot be converted");
+  Conversion convert{element_of(to), element_of(from),   Rounding(std::max({rounding, integral, 0})),
+                     integral >= 0,  d.flag("ftz"),      d.flag("sat"),
+                     d.flag("relu"), d.flag("satfinite")};
   if (!is_real(to) && !is_real(from) && !convert.saturate) {
     Operand out = d.dest(0, to), in = d.source(1, from);
     return d.run([=](Warp& warp, Mask lanes) {

@@ -39,7 +39,8 @@ void each_real(Decoder& d, Mode mode, int arity, std::function<double(const doub
       if (mode.saturate) value = clamp_to_unit(value);
       if (mode.relu && value <= 0) value = 0;
       u64 bits = real_bits(value, mode.element, mode.rounding);
-      if (mode.flush && flush_subnormal(real_value(bits, mode.element), mode.element) == 0) bits &= ~low_bits(bits_of(mode.element) - 1);
+      if (mode.flush && flush_subnormal(real_value(bits, mode.element), mode.element) == 0)
+        bits &= ~low_bits(bits_of(mode.element) - 1);
       result |= bits << shift;
     }
     return result;
@@ -53,7 +54,8 @@ void decode_add(Decoder& d) {
   float sign = d.name() == "sub" ? -1 : 1;
   if (mode.is_plain(Type::f32)) return lanewise(d, [=](float a, float b) { return canonical(a + sign * b); });
   if (mode.is_plain(Type::f64)) return lanewise(d, [=](double a, double b) { return a + sign * b; });
-  each_real(d, mode, 2, [=](const double* x) { return fused_multiply_add(x[1], sign, x[0], mode.element, mode.rounding); });
+  each_real(d, mode, 2,
+            [=](const double* x) { return fused_multiply_add(x[1], sign, x[0], mode.element, mode.rounding); });
 }
 
 void decode_multiply(Decoder& d) {
@@ -66,8 +68,10 @@ void decode_multiply(Decoder& d) {
 
 void decode_fused(Decoder& d) {
   Mode mode = decode_mode(d);
-  if (mode.is_plain(Type::f32)) return lanewise(d, [](float a, float b, float c) { return canonical(std::fma(a, b, c)); });
-  each_real(d, mode, 3, [=](const double* x) { return fused_multiply_add(x[0], x[1], x[2], mode.element, mode.rounding); });
+  if (mode.is_plain(Type::f32))
+    return lanewise(d, [](float a, float b, float c) { return canonical(std::fma(a, b, c)); });
+  each_real(d, mode, 3,
+            [=](const double* x) { return fused_multiply_add(x[0], x[1], x[2], mode.element, mode.rounding); });
 }
 
 // A double has over twice a float's precision, so rounding a quotient or a root through it does no harm.
@@ -86,7 +90,9 @@ void decode_function(Decoder& d) {
   bool coarse = d.flag("approx") && d.has("ftz") && d.has("f64");
   Mode mode = decode_mode(d);
   each_real(d, mode, 1, [=](const double* x) {
-    auto upper = [&](double v) { return coarse && v == v ? std::bit_cast<double>(std::bit_cast<u64>(v) & ~low_bits(32)) : v; };
+    auto upper = [&](double v) {
+      return coarse && v == v ? std::bit_cast<double>(std::bit_cast<u64>(v) & ~low_bits(32)) : v;
+    };
     return upper(with_rounding(mode.rounding, [](double a, double, double) { return F(a); }, upper(x[0])));
   });
 }

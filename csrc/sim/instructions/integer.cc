@@ -115,7 +115,8 @@ void decode_extreme(Decoder& d) {
 
 void decode_sign(Decoder& d) {
   Type type = d.type({Type::s16, Type::s32, Type::s64});
-  each_lane(d, type, {type}, [always = d.name() == "neg"](const u64* in) { return always || s64(in[0]) < 0 ? -in[0] : in[0]; });
+  each_lane(d, type, {type},
+            [always = d.name() == "neg"](const u64* in) { return always || s64(in[0]) < 0 ? -in[0] : in[0]; });
 }
 
 void decode_absolute_difference(Decoder& d) {
@@ -139,15 +140,24 @@ void decode_dot(Decoder& d) {
 }
 
 const Opcodes kOpcodes = {
-    {"add", decode_add, on_integers},      {"sub", decode_add, on_integers},
-    {"mul", decode_multiply, on_integers}, {"mad", decode_multiply, on_integers},
-    {"div", decode_divide, on_integers},   {"rem", decode_divide},
-    {"min", decode_extreme, on_integers},  {"max", decode_extreme, on_integers},
-    {"abs", decode_sign, on_integers},     {"neg", decode_sign, on_integers},
-    {"mul24", decode_multiply24},          {"mad24", decode_multiply24},
-    {"addc", decode_with_carry},           {"subc", decode_with_carry},
-    {"madc", decode_with_carry},           {"sad", decode_absolute_difference},
-    {"dp4a", decode_dot},                  {"dp2a", decode_dot},
+    {"add", decode_add, on_integers},
+    {"sub", decode_add, on_integers},
+    {"mul", decode_multiply, on_integers},
+    {"mad", decode_multiply, on_integers},
+    {"div", decode_divide, on_integers},
+    {"rem", decode_divide},
+    {"min", decode_extreme, on_integers},
+    {"max", decode_extreme, on_integers},
+    {"abs", decode_sign, on_integers},
+    {"neg", decode_sign, on_integers},
+    {"mul24", decode_multiply24},
+    {"mad24", decode_multiply24},
+    {"addc", decode_with_carry},
+    {"subc", decode_with_carry},
+    {"madc", decode_with_carry},
+    {"sad", decode_absolute_difference},
+    {"dp4a", decode_dot},
+    {"dp2a", decode_dot},
 };
 
 }  // namespace

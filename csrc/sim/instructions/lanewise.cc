@@ -4,7 +4,8 @@ namespace sim {
 
 Operand exact_source(Decoder& d, size_t index, Type type) {
   Operand operand = d.source(index, type);
-  if ((operand.bits > 32) != (bits_of(type) > 32)) d.fail(cat("operand ", index + 1, " must have ", bits_of(type), " bits"));
+  if ((operand.bits > 32) != (bits_of(type) > 32))
+    d.fail(cat("operand ", index + 1, " must have ", bits_of(type), " bits"));
   return operand;
 }
 

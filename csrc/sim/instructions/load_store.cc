@@ -53,7 +53,8 @@ void decode_store(Decoder& d) {
     for (int lane : Lanes{lanes}) {
       u8 data[kMaxAccessBytes];
       values.to_bytes(warp, lane, data);
-      warp.observe(lane_bit(lane), {.kind = Access::write, .scope = target.ordering.scope, .value = data}, places[lane], bytes);
+      warp.observe(lane_bit(lane), {.kind = Access::write, .scope = target.ordering.scope, .value = data}, places[lane],
+                   bytes);
       changed = changed || std::memcmp(places[lane].data(), data, bytes);
       std::memcpy(places[lane].data(), data, bytes);
       if (target.strong() && warp.observer)
@@ -70,7 +71,8 @@ void decode_atomic(Decoder& d) {
   size_t first = returns ? 2 : 1;
   Values operand = decode_stored_values(d, first + (op == Reduction::compare_and_swap));
   int count = operand.registers.size();
-  Values expected{operand.type, op == Reduction::compare_and_swap ? d.sources(first, operand.type, count) : std::vector<Operand>()};
+  Values expected{operand.type,
+                  op == Reduction::compare_and_swap ? d.sources(first, operand.type, count) : std::vector<Operand>()};
   bool discards = !returns || d.term(0).name == "_";
   Values old{operand.type, discards ? std::vector<Operand>() : d.dests(0, operand.type, count)};
   Target target(d, first - 1, {.scope = Scope::gpu});
@@ -157,11 +159,21 @@ void decode_bulk_zero(Decoder& d) {
 }
 
 const Opcodes kOpcodes = {
-    {"ld", decode_load},        {"ldu", decode_load},          {"st", decode_store},
-    {"st.bulk", decode_bulk_zero}, {"atom", decode_atomic},    {"red", decode_atomic},
-    {"fence", decode_fence},    {"membar", decode_fence},      {"fence.proxy", decode_proxy_fence},
-    {"membar.proxy", decode_proxy_fence}, {"prefetch", decode_hint}, {"prefetchu", decode_hint},
-    {"applypriority", decode_hint}, {"discard", decode_hint},  {"cp.async.bulk.prefetch", decode_hint},
+    {"ld", decode_load},
+    {"ldu", decode_load},
+    {"st", decode_store},
+    {"st.bulk", decode_bulk_zero},
+    {"atom", decode_atomic},
+    {"red", decode_atomic},
+    {"fence", decode_fence},
+    {"membar", decode_fence},
+    {"fence.proxy", decode_proxy_fence},
+    {"membar.proxy", decode_proxy_fence},
+    {"prefetch", decode_hint},
+    {"prefetchu", decode_hint},
+    {"applypriority", decode_hint},
+    {"discard", decode_hint},
+    {"cp.async.bulk.prefetch", decode_hint},
     {"createpolicy", decode_create_policy},
 };
 

@@ -106,7 +106,8 @@ void note_strong_read(Warp& warp, Mask lanes, const Place* places, u32 bytes) {
            read_word(places[lane].data(), std::min(bytes, 8u));
   if (std::exchange(warp.attachments.get<LastStrongReads>().hashes[warp.instruction], hash) != hash) return;
   warp.poll_failed(lanes, Wait::memory, [place = places[first_lane(lanes)], bytes] {
-    return cat("in a loop for ", describe(place, bytes), " to change from ", read_word(place.data(), std::min(bytes, 8u)));
+    return cat("in a loop for ", describe(place, bytes), " to change from ",
+               read_word(place.data(), std::min(bytes, 8u)));
   });
 }
 

@@ -25,7 +25,8 @@ void decode_pack(Decoder& d, Type type) {
   d.run([=, bits = bits_of(part)](Warp& warp, Mask lanes) {
     for (int lane : Lanes{lanes}) {
       u64 halves[2] = {};
-      for (size_t i = 0; i < parts.size(); ++i) halves[i * bits / 64] |= (warp.get(parts[i], lane) & low_bits(bits)) << i * bits % 64;
+      for (size_t i = 0; i < parts.size(); ++i)
+        halves[i * bits / 64] |= (warp.get(parts[i], lane) & low_bits(bits)) << i * bits % 64;
       for (int first = 0; first < out.bits; first += 64) warp.set(holder_of(out, first), lane, halves[first / 64]);
     }
   });
@@ -74,7 +75,9 @@ void decode_move(Decoder& d) {
   d.run([=](Warp& warp, Mask lanes) {
     if (in.bits == 1) warp.set_predicate(out, lanes, warp.predicate(in));
     else if (in.bits <= 32) warp.write(out, lanes, warp.words<u32>(in));
-    else for (int first = 0; first < in.bits; first += 64) warp.write(holder_of(out, first), lanes, warp.words<u64>(holder_of(in, first)));
+    else
+      for (int first = 0; first < in.bits; first += 64)
+        warp.write(holder_of(out, first), lanes, warp.words<u64>(holder_of(in, first)));
   });
 }
 
@@ -123,7 +126,8 @@ void decode_map_address(Decoder& d) {
   d.run([=](Warp& warp, Mask lanes) {
     constexpr u64 kRankField = u64{0xFF} << kRankShift;
     for (int lane : Lanes{lanes})
-      warp.set(out, lane, (warp.address_of(address, lane) & ~kRankField) | (warp.get(rank, lane) << kRankShift & kRankField));
+      warp.set(out, lane,
+               (warp.address_of(address, lane) & ~kRankField) | (warp.get(rank, lane) << kRankShift & kRankField));
   });
 }
 
@@ -135,8 +139,11 @@ void decode_rank_of(Decoder& d) {
   });
 }
 
-const Opcodes kOpcodes = {{"mov", decode_move}, {"cvta", decode_convert_address}, {"isspacep", decode_is_space},
-                          {"mapa", decode_map_address}, {"getctarank", decode_rank_of}};
+const Opcodes kOpcodes = {{"mov", decode_move},
+                          {"cvta", decode_convert_address},
+                          {"isspacep", decode_is_space},
+                          {"mapa", decode_map_address},
+                          {"getctarank", decode_rank_of}};
 
 }  // namespace
 }  // namespace sim

@@ -49,7 +49,8 @@ double real_value(u64 bits, Type type) {
   bits >>= format.padding;
   u32 magnitude = bits & low_bits(format.width()), exponent = magnitude >> format.mantissa_bits;
   u32 significand = (magnitude & low_bits(format.mantissa_bits)) | u32(exponent > 0) << format.mantissa_bits;
-  double value = significand * power_of_two(std::max<int>(exponent, 1) - 1 + format.min_exponent() - format.mantissa_bits);
+  double value =
+      significand * power_of_two(std::max<int>(exponent, 1) - 1 + format.min_exponent() - format.mantissa_bits);
   if (magnitude > format.largest) value = format.has_infinity && magnitude == format.largest + 1 ? INFINITY : NAN;
   return bits >> format.width() & 1 ? -value : value;
 }
@@ -88,7 +89,8 @@ double with_rounding(Rounding rounding, double (*f)(double, double, double), dou
 }
 
 double fused_multiply_add(double a, double b, double c, Type type, Rounding rounding) {
-  if (type == Type::f64) return with_rounding(rounding, [](double x, double y, double z) { return std::fma(x, y, z); }, a, b, c);
+  if (type == Type::f64)
+    return with_rounding(rounding, [](double x, double y, double z) { return std::fma(x, y, z); }, a, b, c);
   double product = a * b, sum = product + c;  // The product is exact, and Knuth's two-sum gives the sum's error.
   if (sum == 0 && rounding == Rounding::down) return -(-product - c);
   double part = sum - product, error = (product - (sum - part)) + (c - part);

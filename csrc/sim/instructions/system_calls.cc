@@ -70,7 +70,8 @@ class Formatter {
     at_ += at_ < format_.size();
     auto is = [&](std::string_view kinds) { return kinds.find(kind) != kinds.npos; };
     if (is("di")) print(specification + "lld", static_cast<long long>(sign_extend(take(bytes), bits)));
-    else if (is("ouxX")) print(specification + "ll" + kind, static_cast<unsigned long long>(take(bytes) & low_bits(bits)));
+    else if (is("ouxX"))
+      print(specification + "ll" + kind, static_cast<unsigned long long>(take(bytes) & low_bits(bits)));
     else if (is("fFeEgGaA")) print(specification + kind, std::bit_cast<double>(take(8)));
     else if (is("c")) print(specification + kind, int(take(4)));
     else if (is("s")) print(specification + kind, read_string(warp_, lane_, take(8)).c_str());
@@ -100,8 +101,9 @@ void print(Warp& warp, Mask lanes, const CallSite& site) {
 void fail_assertion(Warp& warp, Mask lanes, const CallSite& site) {
   int lane = first_lane(lanes);
   std::vector<Argument> arguments = read_arguments(warp, lane, site.caller->frame, site.arguments);
-  warp.fault(Kind::trap, cat("assertion failed in ", warp.name(lane_bit(lane)), ": ", read_string(warp, lane, word_of(arguments[0])),
-                             " (", read_string(warp, lane, word_of(arguments[1])), ":", u32(word_of(arguments[2])), ")"));
+  warp.fault(Kind::trap, cat("assertion failed in ", warp.name(lane_bit(lane)), ": ",
+                             read_string(warp, lane, word_of(arguments[0])), " (",
+                             read_string(warp, lane, word_of(arguments[1])), ":", u32(word_of(arguments[2])), ")"));
 }
 
 }  // namespace
@@ -117,13 +119,15 @@ std::vector<Argument> read_arguments(Warp& warp, int lane, Operand frame, const 
       std::memcpy(value.data(), &word, 8);
       value.set_undefined(8, has_lane(warp.undefined.of(from[i].reg).lanes, lane));
     } else if (from[i].bytes) {
-      copy_bytes(value, warp.resolve({frame, from[i].offset, Space::local}, lane, from[i].bytes, 1, false), from[i].bytes);
+      copy_bytes(value, warp.resolve({frame, from[i].offset, Space::local}, lane, from[i].bytes, 1, false),
+                 from[i].bytes);
     }
   }
   return values;
 }
 
-void write_arguments(Warp& warp, int lane, Operand frame, const std::vector<Parameter>& to, std::vector<Argument>& values) {
+void write_arguments(Warp& warp, int lane, Operand frame, const std::vector<Parameter>& to,
+                     std::vector<Argument>& values) {
   for (size_t i = 0; i < std::min(to.size(), values.size()); ++i) {
     Place value{&values[i], 0};
     u64 bytes = std::min<u64>(to[i].bytes, values[i].size);

@@ -14,7 +14,8 @@ struct CallSite {
 using Argument = Memory;
 
 std::vector<Argument> read_arguments(Warp& warp, int lane, Operand frame, const std::vector<Parameter>& from);
-void write_arguments(Warp& warp, int lane, Operand frame, const std::vector<Parameter>& to, std::vector<Argument>& values);
+void write_arguments(Warp& warp, int lane, Operand frame, const std::vector<Parameter>& to,
+                     std::vector<Argument>& values);
 
 void decode_system_call(Decoder& d, std::string_view name, const CallSite& site);
 

@@ -27,7 +27,9 @@ class Lexer {
   [[noreturn]] void fail(const std::string& message) const { malformed(token_.line, message); }
 
  private:
-  char ahead(size_t distance = 0) const { return position_ + distance < text_.size() ? text_[position_ + distance] : 0; }
+  char ahead(size_t distance = 0) const {
+    return position_ + distance < text_.size() ? text_[position_ + distance] : 0;
+  }
   void skip_blanks();
   void scan_name(bool with_dots);
   void scan_number();

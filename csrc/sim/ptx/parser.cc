@@ -165,7 +165,8 @@ class Parser {
   static void declare(Scope& scope, Variable variable) {
     int line = variable.line;
     std::string_view name = variable.name;
-    if (!scope.variables.emplace(name, std::move(variable)).second) malformed(line, cat("`", name, "` is declared twice"));
+    if (!scope.variables.emplace(name, std::move(variable)).second)
+      malformed(line, cat("`", name, "` is declared twice"));
   }
 
   std::vector<std::string_view> parse_parameters(Scope& scope) {
@@ -257,7 +258,8 @@ class Parser {
 }  // namespace
 
 Module parse(std::string_view text) {
-  if (text.size() > kMaxTextBytes) throw InputError(cat("the PTX has ", text.size(), " bytes; the limit is ", kMaxTextBytes));
+  if (text.size() > kMaxTextBytes)
+    throw InputError(cat("the PTX has ", text.size(), " bytes; the limit is ", kMaxTextBytes));
   return Parser(text).parse_module();
 }
 

@@ -67,7 +67,7 @@ struct Function {
   std::string_view name;
   int line = 0;
   bool is_entry = false, has_body = false;
-  std::vector<std::string_view> results, parameters;  // Declared in scope 0.
+  std::vector<std::string_view> results, parameters;        // Declared in scope 0.
   std::map<std::string_view, std::vector<u64>> directives;  // .reqntid, .maxnreg, ...
   std::deque<Scope> scopes;
   std::vector<Statement> body;

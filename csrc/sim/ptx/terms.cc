@@ -34,12 +34,13 @@ Term parse_number(Lexer& lexer) {
   if (prefix != 'x' && text.find_first_of(".eE") != text.npos)
     return term_of(Kind::f64, std::bit_cast<u64>(read(text, 0.0, std::chars_format::general)));
   if (text.ends_with('U')) text.remove_suffix(1);
-  if (prefix == 'x' || prefix == 'b') return term_of(Kind::integer, read(text.substr(2), u64{}, prefix == 'x' ? 16 : 2));
+  if (prefix == 'x' || prefix == 'b')
+    return term_of(Kind::integer, read(text.substr(2), u64{}, prefix == 'x' ? 16 : 2));
   return term_of(Kind::integer, read(text, u64{}, text[0] == '0' ? 8 : 10));
 }
 
 int precedence(std::string_view op) {
-  static constexpr std::pair<std::string_view, int> kLevels[] = {{"*", 6}, {"/", 6},  {"%", 6},  {"+", 5}, {"-", 5},
+  static constexpr std::pair<std::string_view, int> kLevels[] = {{"*", 6},  {"/", 6},  {"%", 6}, {"+", 5}, {"-", 5},
                                                                  {"<<", 4}, {">>", 4}, {"&", 3}, {"^", 2}, {"|", 1}};
   for (auto [name, level] : kLevels)
     if (name == op) return level;

@@ -21,6 +21,8 @@ std::string join(std::initializer_list<Piece> pieces) {
   return out;
 }
 
-void malformed(int ptx_line, const std::string& message) { throw InputError(cat("PTX line ", ptx_line, ": ", message)); }
+void malformed(int ptx_line, const std::string& message) {
+  throw InputError(cat("PTX line ", ptx_line, ": ", message));
+}
 
 }  // namespace sim

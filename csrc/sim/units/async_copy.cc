@@ -24,13 +24,16 @@ void decode_copy(Decoder& d) {
     Mask reading = 0;
     for (int lane : Lanes{lanes}) {
       u64 length = valid.bits == 1 ? size * !has_lane(warp.predicate(valid), lane) : warp.get(valid, lane);
-      if (length > size) warp.fault(Kind::invalid_operand, cat(warp.opcode(), " reads ", length, " bytes for a copy of ", size, "."));
+      if (length > size)
+        warp.fault(Kind::invalid_operand, cat(warp.opcode(), " reads ", length, " bytes for a copy of ", size, "."));
       targets[lane] = warp.resolve(to, lane, size, size, true);
-      warp.observe(lane_bit(lane), {Access::write, Scope::none, false, &queue.timeline, queue.next_tick()}, targets[lane], size);
+      warp.observe(lane_bit(lane), {Access::write, Scope::none, false, &queue.timeline, queue.next_tick()},
+                   targets[lane], size);
       if (!(lengths[lane] = length)) continue;
       reading |= lane_bit(lane);
       sources[lane] = warp.resolve(from, lane, length, size, false);
-      warp.observe(lane_bit(lane), {Access::read, Scope::none, false, &queue.timeline, queue.next_tick()}, sources[lane], length);
+      warp.observe(lane_bit(lane), {Access::read, Scope::none, false, &queue.timeline, queue.next_tick()},
+                   sources[lane], length);
     }
     if (warp.observer) warp.observer->request(warp, lanes, targets.data(), size);
     if (warp.observer && reading) warp.observer->request(warp, reading, sources.data(), size);
@@ -77,8 +80,12 @@ void decode_arrive(Decoder& d) {
 }
 
 const Opcodes kOpcodes = {
-    {"cp.async.ca", decode_copy},           {"cp.async.cg", decode_copy},       {"cp.async.commit_group", decode_commit},
-    {"cp.async.wait_group", decode_wait},   {"cp.async.wait_all", decode_wait}, {"cp.async.mbarrier.arrive", decode_arrive},
+    {"cp.async.ca", decode_copy},
+    {"cp.async.cg", decode_copy},
+    {"cp.async.commit_group", decode_commit},
+    {"cp.async.wait_group", decode_wait},
+    {"cp.async.wait_all", decode_wait},
+    {"cp.async.mbarrier.arrive", decode_arrive},
 };
 
 }  // namespace

@@ -19,12 +19,18 @@ struct NamedBarriers {
   std::array<std::shared_ptr<Meeting>, kNamedBarriers> meetings;
 };
 
-u32 expected_at(const Meeting& meeting, const Block& block) { return meeting.expected ? meeting.expected : block.live_warps * kLanes; }
-bool is_complete(Meeting& meeting, const Block& block) { return meeting.complete |= meeting.arrived >= expected_at(meeting, block); }
+u32 expected_at(const Meeting& meeting, const Block& block) {
+  return meeting.expected ? meeting.expected : block.live_warps * kLanes;
+}
+bool is_complete(Meeting& meeting, const Block& block) {
+  return meeting.complete |= meeting.arrived >= expected_at(meeting, block);
+}
 
 std::shared_ptr<Meeting> arrive(Warp& warp, u64 id, u64 count) {
-  if (id >= kNamedBarriers) warp.fault(Kind::barrier_misuse, cat("barrier ", id, " does not exist: a block has barriers 0 to 15."));
-  if (count % kLanes) warp.fault(Kind::barrier_misuse, cat("a barrier's thread count must be a multiple of 32, not ", count, "."));
+  if (id >= kNamedBarriers)
+    warp.fault(Kind::barrier_misuse, cat("barrier ", id, " does not exist: a block has barriers 0 to 15."));
+  if (count % kLanes)
+    warp.fault(Kind::barrier_misuse, cat("a barrier's thread count must be a multiple of 32, not ", count, "."));
   std::shared_ptr<Meeting>& meeting = warp.block.attachments.get<NamedBarriers>().meetings[id];
   if (!meeting || is_complete(*meeting, warp.block)) {
     meeting = std::make_shared<Meeting>();
@@ -55,7 +61,8 @@ void decode_named_barrier(Decoder& d) {
   Operand vote = mode == kReduce ? d.source(first + 1 + counted, Type::pred) : Operand{};
   d.instruction.aligned = d.name() == "bar" || d.has("aligned");
   d.converge();
-  if (mode == kSync && id.constant && count.constant) d.instruction.rendezvous = kBlockBarrierRendezvous + d.immediate(0) % kNamedBarriers;
+  if (mode == kSync && id.constant && count.constant)
+    d.instruction.rendezvous = kBlockBarrierRendezvous + d.immediate(0) % kNamedBarriers;
   d.run([=](Warp& warp, Mask lanes) {
     u64 number = warp.get(id, first_lane(lanes));
     std::shared_ptr<Meeting> meeting = arrive(warp, number, warp.get(count, first_lane(lanes)));
@@ -65,13 +72,16 @@ void decode_named_barrier(Decoder& d) {
     auto ready = [=, &warp] {
       if (!is_complete(*meeting, warp.block)) return false;
       if (warp.observer) warp.observer->acquire(warp, meeting->clock);
-      if (reduction == kCount) for (int lane : Lanes{lanes}) warp.set(out, lane, meeting->ayes);
-      else if (out) warp.set_predicate(out, lanes, -Mask(reduction == kAny ? meeting->ayes > 0 : meeting->ayes == meeting->voters));
+      if (reduction == kCount)
+        for (int lane : Lanes{lanes}) warp.set(out, lane, meeting->ayes);
+      else if (out)
+        warp.set_predicate(out, lanes, -Mask(reduction == kAny ? meeting->ayes > 0 : meeting->ayes == meeting->voters));
       return true;
     };
     warp.suspend(lanes, {ready, [=, &warp] {
-      return cat("at barrier ", number, ", where ", meeting->arrived, " of ", expected_at(*meeting, warp.block), " threads have arrived");
-    }});
+                           return cat("at barrier ", number, ", where ", meeting->arrived, " of ",
+                                      expected_at(*meeting, warp.block), " threads have arrived");
+                         }});
   });
 }
 
@@ -88,7 +98,8 @@ struct ClusterArrival {
 bool is_complete(Meeting& meeting, Cluster& cluster) {
   if (meeting.complete || meeting.arrived < cluster.live_threads) return meeting.complete;
   u64 live = 0;
-  for (auto [warp, lanes] : cluster.attachments.get<ClusterBarrier>().arrivals) live += std::popcount(lanes & warp->alive);
+  for (auto [warp, lanes] : cluster.attachments.get<ClusterBarrier>().arrivals)
+    live += std::popcount(lanes & warp->alive);
   return meeting.complete = live >= cluster.live_threads;
 }
 
@@ -100,7 +111,8 @@ void decode_cluster_arrive(Decoder& d) {
     if (!barrier.meeting || is_complete(*barrier.meeting, warp.cluster)) barrier = {std::make_shared<Meeting>(), {}};
     for (int lane : Lanes{lanes})
       if (std::exchange(warp.attachments.get<ClusterArrival>().meetings[lane], barrier.meeting))
-        warp.fault(Kind::barrier_misuse, cat(warp.name(lane_bit(lane)), " arrives at the cluster barrier again without having waited for it."));
+        warp.fault(Kind::barrier_misuse, cat(warp.name(lane_bit(lane)),
+                                             " arrives at the cluster barrier again without having waited for it."));
     barrier.meeting->arrived += std::popcount(lanes);
     barrier.arrivals.emplace_back(&warp, lanes);
     if (warp.observer) warp.observer->release(warp, barrier.meeting->clock, ordering.release);
@@ -114,15 +126,17 @@ void decode_cluster_wait(Decoder& d) {
     std::shared_ptr<Meeting> meeting;
     for (int lane : Lanes{lanes})
       if (!(meeting = std::move(warp.attachments.get<ClusterArrival>().meetings[lane])))
-        return warp.suspend(lanes, {[] { return false; }, [] { return std::string("at the cluster barrier without having arrived at it"); }});
+        return warp.suspend(lanes, {[] { return false; },
+                                    [] { return std::string("at the cluster barrier without having arrived at it"); }});
     auto ready = [=, &warp] {
       if (!is_complete(*meeting, warp.cluster)) return false;
       if (warp.observer) warp.observer->acquire(warp, meeting->clock);
       return true;
     };
     warp.suspend(lanes, {ready, [=, &warp] {
-      return cat("at the cluster barrier, where ", meeting->arrived, " of ", warp.cluster.live_threads, " threads have arrived");
-    }});
+                           return cat("at the cluster barrier, where ", meeting->arrived, " of ",
+                                      warp.cluster.live_threads, " threads have arrived");
+                         }});
   });
 }
 
@@ -154,8 +168,10 @@ void decode_register_count(Decoder& d) {
     };
     if (ready()) return;
     warp.suspend(lanes, {ready, [=, &pool, &held] {
-      return cat("for ", wanted - held, " more registers for each thread, but other warps have given up only ", pool.free);
-    }});
+                           return cat("for ", wanted - held,
+                                      " more registers for each thread, but other warps have given up only ",
+                                      pool.free);
+                         }});
   });
 }
 

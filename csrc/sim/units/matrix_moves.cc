@@ -32,7 +32,8 @@ struct MatrixMove {
   }
 
   void resolve(Warp& warp, Mask lanes, bool write, Place* places) const {
-    if (lanes != kAllLanes) warp.fault(Kind::barrier_misuse, cat("all 32 lanes of a warp must execute ", warp.opcode(), " together."));
+    if (lanes != kAllLanes)
+      warp.fault(Kind::barrier_misuse, cat("all 32 lanes of a warp must execute ", warp.opcode(), " together."));
     for (int lane : Lanes{rows}) places[lane] = warp.resolve(address, lane, kRowBytes, kRowBytes, write);
     if (warp.observer) warp.observer->request(warp, rows, places, kRowBytes);
   }
@@ -90,7 +91,8 @@ void decode_store(Decoder& d) {
       Place place = places[row];
       warp.observe(lanes, {.kind = Access::write, .value = rows[row]}, place, kRowBytes);
       std::memcpy(place.data(), rows[row], kRowBytes);
-      if (!place.memory->undefined.empty()) std::memcpy(&place.memory->undefined[place.offset], undefined[row], kRowBytes);
+      if (!place.memory->undefined.empty())
+        std::memcpy(&place.memory->undefined[place.offset], undefined[row], kRowBytes);
     }
     warp.cluster.made_progress();
   });

@@ -14,7 +14,8 @@ struct MBarriers {
 MBarrier& slot_at(Warp& warp, Space space, u64 address, int lane, Access::Kind kind) {
   Place place = warp.resolve(space, address, 8, 8, true, lane);
   if (place.memory->space != Space::shared)
-    warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " is given ", describe(place, 8), ", but mbarriers live in shared memory."));
+    warp.fault(Kind::barrier_misuse,
+               cat(warp.opcode(), " is given ", describe(place, 8), ", but mbarriers live in shared memory."));
   warp.observe(lane_bit(lane), {kind, kind == Access::read ? Scope::cluster : Scope::none}, place, 8);
   MBarrier& barrier = place.memory->owner->attachments.get<MBarriers>().by_offset[place.offset];
   barrier.place = place;
@@ -30,7 +31,8 @@ void decode_init(Decoder& d) {
       MBarrier& barrier = slot_at(warp, address.space, warp.address_of(address, lane), lane, Access::write);
       barrier.expected = barrier.pending = warp.get(count, lane);
       if (barrier.expected < 1 || barrier.expected > kMaxCount)
-        warp.fault(Kind::barrier_misuse, cat("an mbarrier expects 1 to ", kMaxCount, " arrivals, not ", barrier.expected, "."));
+        warp.fault(Kind::barrier_misuse,
+                   cat("an mbarrier expects 1 to ", kMaxCount, " arrivals, not ", barrier.expected, "."));
       barrier.valid = true;
       barrier.first_phase = barrier.awaited_phase = barrier.phase;
       barrier.bytes_expected = barrier.bytes_received = 0;
@@ -43,7 +45,8 @@ void decode_init(Decoder& d) {
 void decode_invalidate(Decoder& d) {
   d.type({Type::b64});
   d.run([address = d.address(0, d.space())](Warp& warp, Mask lanes) {
-    for (int lane : Lanes{lanes}) slot_at(warp, address.space, warp.address_of(address, lane), lane, Access::read).valid = false;
+    for (int lane : Lanes{lanes})
+      slot_at(warp, address.space, warp.address_of(address, lane), lane, Access::read).valid = false;
   });
 }
 
@@ -75,7 +78,8 @@ void decode_arrive(Decoder& d) {
       u32 phase = barrier.phase;
       if (with_bytes) barrier.expect_bytes(warp, warp.get(amount, lane));
       warp.set(state, lane, u64(barrier.pending) << 32 | phase);
-      if (warp.observer && std::exchange(released, &barrier) != &barrier) warp.observer->release(warp, barrier.clock, ordering.release);
+      if (warp.observer && std::exchange(released, &barrier) != &barrier)
+        warp.observer->release(warp, barrier.clock, ordering.release);
       if (drops) barrier.expected -= count;
       barrier.arrive(warp, count);
       if (must_not_complete && barrier.phase != phase)
@@ -143,19 +147,25 @@ void decode_remote_store(Decoder& d) {
       warp.observe(lane_bit(lane), access, place, bytes);
       std::array<u8, kMaxAccessBytes> data;
       values.to_bytes(warp, lane, data.data());
-      barrier.post_transfer(warp, bytes, [=, type = values.type] { Reduction{op, type}.apply(place, data.data(), bytes); });
+      barrier.post_transfer(warp, bytes,
+                            [=, type = values.type] { Reduction{op, type}.apply(place, data.data(), bytes); });
     }
     values.mark_stored(warp, lanes, places);
   });
 }
 
 const Opcodes kOpcodes = {
-    {"mbarrier.init", decode_init},        {"mbarrier.inval", decode_invalidate},
-    {"mbarrier.expect_tx", decode_bytes},  {"mbarrier.complete_tx", decode_bytes},
-    {"mbarrier.arrive", decode_arrive},    {"mbarrier.arrive_drop", decode_arrive},
-    {"mbarrier.test_wait", decode_wait},   {"mbarrier.try_wait", decode_wait},
+    {"mbarrier.init", decode_init},
+    {"mbarrier.inval", decode_invalidate},
+    {"mbarrier.expect_tx", decode_bytes},
+    {"mbarrier.complete_tx", decode_bytes},
+    {"mbarrier.arrive", decode_arrive},
+    {"mbarrier.arrive_drop", decode_arrive},
+    {"mbarrier.test_wait", decode_wait},
+    {"mbarrier.try_wait", decode_wait},
     {"mbarrier.pending_count", decode_pending_count},
-    {"st.async", decode_remote_store},     {"red.async", decode_remote_store},
+    {"st.async", decode_remote_store},
+    {"red.async", decode_remote_store},
 };
 
 }  // namespace
@@ -163,16 +173,19 @@ const Opcodes kOpcodes = {
 MBarrier& MBarrier::at(Warp& warp, Space space, u64 address, int lane) {
   MBarrier& barrier = slot_at(warp, space, address, lane, Access::read);
   if (!barrier.valid)
-    warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " by ", warp.name(lane_bit(lane)), " uses ", barrier.name(),
-                                         ", which is not initialized. Initialize it, then synchronize with every thread that uses it."));
+    warp.fault(Kind::barrier_misuse,
+               cat(warp.opcode(), " by ", warp.name(lane_bit(lane)), " uses ", barrier.name(),
+                   ", which is not initialized. Initialize it, then synchronize with every thread that uses it."));
   return barrier;
 }
 
-std::string MBarrier::name() const { return cat("the mbarrier at byte ", place.offset - kSharedStart, " of ", place.memory->name); }
+std::string MBarrier::name() const {
+  return cat("the mbarrier at byte ", place.offset - kSharedStart, " of ", place.memory->name);
+}
 
 std::string MBarrier::state() const {
-  return cat("whose phase ", phase - first_phase, " has received ", expected - pending, " of ", expected, " arrivals and ",
-             bytes_received, " of ", bytes_expected, " bytes");
+  return cat("whose phase ", phase - first_phase, " has received ", expected - pending, " of ", expected,
+             " arrivals and ", bytes_received, " of ", bytes_expected, " bytes");
 }
 
 // A wait tells phases apart by parity alone, so it hangs if the next phase can complete before it runs.
@@ -181,8 +194,9 @@ void MBarrier::check_waits(Warp& warp) {
     if (clock.of(agent).done >= wait.tick) continue;
     Warp::Impersonation as_waiter(warp, wait.instruction);
     warp.hazard(Kind::barrier_misuse, last_arrival, [&, agent = agent] {
-      return cat(warp.cluster.warps[agent].name(), " may skip a phase of ", name(), ": nothing stops ", warp.cite(*last_arrival),
-                 " from completing phase ", phase - first_phase, " before this wait has seen the one before. Check the parity, and let the "
+      return cat(warp.cluster.warps[agent].name(), " may skip a phase of ", name(), ": nothing stops ",
+                 warp.cite(*last_arrival), " from completing phase ", phase - first_phase,
+                 " before this wait has seen the one before. Check the parity, and let the "
                  "waiters signal before the barrier is used again.");
     });
   }
@@ -202,12 +216,16 @@ void MBarrier::advance(Warp& warp) {
 
 void MBarrier::arrive(Warp& warp, u64 count) {
   if (s64(count) > pending)
-    warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " by ", warp.name(), " arrives ", count, " more on ", name(), ", ", state(),
-                                         ". Check the arrival count, and that each phase is waited for."), last_arrival);
+    warp.fault(Kind::barrier_misuse,
+               cat(warp.opcode(), " by ", warp.name(), " arrives ", count, " more on ", name(), ", ", state(),
+                   ". Check the arrival count, and that each phase is waited for."),
+               last_arrival);
   if (awaited_phase != phase)
     warp.hazard(Kind::barrier_misuse, last_arrival, [&] {
-      return cat(warp.opcode(), " arrives in phase ", phase - first_phase, " of ", name(), ", but nobody has waited for the phase "
-                 "before, which ", warp.cite(*last_arrival), " completed. Check the arrival count, and wait for each phase.");
+      return cat(warp.opcode(), " arrives in phase ", phase - first_phase, " of ", name(),
+                 ", but nobody has waited for the phase "
+                 "before, which ",
+                 warp.cite(*last_arrival), " completed. Check the arrival count, and wait for each phase.");
     });
   pending -= count;
   last_arrival = warp.instruction;
@@ -217,7 +235,8 @@ void MBarrier::arrive(Warp& warp, u64 count) {
 void MBarrier::expect_bytes(Warp& warp, s64 bytes) {
   bytes_expected += bytes;
   if (bytes_expected - bytes_received > kMaxCount)
-    warp.fault(Kind::barrier_misuse, cat(name(), " would expect ", bytes_expected - bytes_received, " bytes; the limit is ", kMaxCount, "."));
+    warp.fault(Kind::barrier_misuse,
+               cat(name(), " would expect ", bytes_expected - bytes_received, " bytes; the limit is ", kMaxCount, "."));
   advance(warp);
 }
 
@@ -232,7 +251,8 @@ void MBarrier::post_transfer(Warp& warp, s64 bytes, std::function<void()> move) 
     if (phase != issued_in)
       warp.hazard(Kind::barrier_misuse, last_arrival, [&] {
         return cat(warp.opcode(), " was issued in phase ", issued_in - first_phase, " of ", name(),
-                   ", which completed without its ", bytes, " bytes. Expect the bytes of every copy before the last arrival.");
+                   ", which completed without its ", bytes,
+                   " bytes. Expect the bytes of every copy before the last arrival.");
       });
     move();
     complete_bytes(warp, bytes);

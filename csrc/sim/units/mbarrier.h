@@ -23,7 +23,9 @@ class MBarrier {
   void complete_bytes(Warp& warp, s64 bytes);
 
   // Describes the memory accesses of a transfer that is issued now and will report its bytes here.
-  Access transfer(Access::Kind kind, bool async_proxy = true) { return {kind, Scope::none, async_proxy, &timeline, phase + 1}; }
+  Access transfer(Access::Kind kind, bool async_proxy = true) {
+    return {kind, Scope::none, async_proxy, &timeline, phase + 1};
+  }
   // Queues such a transfer: later `move` runs and `bytes` are reported.
   void post_transfer(Warp& warp, s64 bytes, std::function<void()> move);
 
@@ -37,7 +39,7 @@ class MBarrier {
   Clock clock;      // All that was released into it.
   Clock completed;  // The same, as of the last completed phase.
   Timeline timeline{"Wait on the copy's mbarrier first."};
-  const Instruction *last_arrival = nullptr;
+  const Instruction* last_arrival = nullptr;
   u32 awaited_phase = 0;  // The latest phase that a wait has seen begin.
   struct PassedWait {
     u32 tick;

@@ -14,7 +14,8 @@ struct Fragments {
 };
 
 void require_whole_warp(const Warp& warp, Mask lanes) {
-  if (lanes != kAllLanes) warp.fault(Kind::barrier_misuse, cat("all 32 lanes of a warp must execute ", warp.opcode(), " together."));
+  if (lanes != kAllLanes)
+    warp.fault(Kind::barrier_misuse, cat("all 32 lanes of a warp must execute ", warp.opcode(), " together."));
 }
 
 void gather(const Warp& warp, const std::vector<Operand>& registers, u32* words) {
@@ -48,7 +49,8 @@ void multiply(Warp& warp, const Fragments& f, bool saturate, bool by_xor) {
   int part = f.depth / f.b.size();
   for (size_t r = 0; r < f.b.size(); ++r)
     for (int column = 0; column < kColumns; ++column)
-      unpack_elements(reinterpret_cast<const u8*>(warp.words<u32>(f.b[r]) + 4 * column), f.b_type, part, b + column * f.depth + r * part);
+      unpack_elements(reinterpret_cast<const u8*>(warp.words<u32>(f.b[r]) + 4 * column), f.b_type, part,
+                      b + column * f.depth + r * part);
   multiply_tile(a, b, kColumns, f.depth, f.depth, 1, sums);
   for (int i = 0; by_xor && i < kColumns * kTileRows; ++i) {  // x ^ y = x + y - 2xy
     sums[i] *= -2;
@@ -67,7 +69,8 @@ void multiply_doubles(Warp& warp, const Fragments& f) {
       double sum = value(f.c[i], lane);
       int column = lane % 4 * 2 + i % 2;
       for (int k = 0; k < f.depth; ++k)
-        sum = std::fma(value(f.a[k / 4 * (f.rows / 8) + i / 2], lane / 4 * 4 + k % 4), value(f.b[k / 4], column * 4 + k % 4), sum);
+        sum = std::fma(value(f.a[k / 4 * (f.rows / 8) + i / 2], lane / 4 * 4 + k % 4),
+                       value(f.b[k / 4], column * 4 + k % 4), sum);
       results[i][lane] = std::bit_cast<u64>(sum);
     }
   for (size_t i = 0; i < f.d.size(); ++i) warp.write(f.d[i], kAllLanes, results[i]);
@@ -79,7 +82,8 @@ void decode_mma(Decoder& d) {
   d.required_choice({"row"}), d.required_choice({"col"});
   d.flag("rn");
   auto input = [&] {
-    return d.type({Type::f16, Type::bf16, Type::tf32, Type::f64, Type::e4m3, Type::e5m2, Type::s8, Type::u8, Type::s4, Type::u4, Type::b1});
+    return d.type({Type::f16, Type::bf16, Type::tf32, Type::f64, Type::e4m3, Type::e5m2, Type::s8, Type::u8, Type::s4,
+                   Type::u4, Type::b1});
   };
   Fragments f{m, k, d.type({Type::f16, Type::f32, Type::f64, Type::s32}), input(), input(), {}, {}, {}, {}};
   d.type({f.type});
@@ -88,7 +92,8 @@ void decode_mma(Decoder& d) {
   int bits = bits_of(f.a_type), row_bits = k * bits;
   bool fits = doubles ? k == 4 || (m == 16 && (k == 8 || k == 16)) : row_bits == 128 || (m == 16 && row_bits == 256);
   d.require(fits && (m == 8 || m == 16) && n == kColumns && bits == bits_of(f.b_type) && doubles == (bits == 64) &&
-                is_real(f.type) == is_real(f.a_type) && is_real(f.type) == is_real(f.b_type), "this shape does not go with these types");
+                is_real(f.type) == is_real(f.a_type) && is_real(f.type) == is_real(f.b_type),
+            "this shape does not go with these types");
   Type word = doubles ? Type::f64 : Type::b32;
   int per_register = kLanes * bits_of(word), results = m * n * bits_of(f.type) / per_register;
   f.d = d.dests(0, word, results);

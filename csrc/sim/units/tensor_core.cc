@@ -25,7 +25,8 @@ const float* values_of() {
 
 void unpack_elements(const u8* bytes, Type type, int count, float* out) {
   auto each = [&](auto element, auto convert) {
-    for (int i = 0; i < count; ++i) std::memcpy(&element, bytes + i * sizeof element, sizeof element), out[i] = convert(element);
+    for (int i = 0; i < count; ++i)
+      std::memcpy(&element, bytes + i * sizeof element, sizeof element), out[i] = convert(element);
   };
   auto look_up = [](const float* table) { return [=](u32 bits) { return table[bits]; }; };
   switch (type) {
@@ -66,7 +67,8 @@ void unpack_a_fragment(const u32* words, int registers, Type type, float* a) {
   for (int r = 0; r < registers; ++r) {
     unpack_elements(reinterpret_cast<const u8*>(words + r * kLanes), type, kLanes * per_word, values);
     for (int row = 0; row < 8; ++row)
-      for (int k = 0; k < 4 * per_word; ++k) a[(r / 2 * 4 * per_word + k) * kTileRows + r % 2 * 8 + row] = values[row * 4 * per_word + k];
+      for (int k = 0; k < 4 * per_word; ++k)
+        a[(r / 2 * 4 * per_word + k) * kTileRows + r % 2 * 8 + row] = values[row * 4 * per_word + k];
   }
 }
 

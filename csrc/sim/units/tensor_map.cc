@@ -3,12 +3,15 @@
 namespace sim {
 namespace {
 
-constexpr Type kElementTypes[] = {Type::u8,  Type::u16,  Type::u32, Type::s32, Type::u64, Type::s64, Type::f16, Type::f32,
-                                  Type::f64, Type::bf16, Type::f32, Type::f32, Type::f32, Type::u4,  Type::u4,  Type::u8};
+constexpr Type kElementTypes[] = {Type::u8,  Type::u16, Type::u32, Type::s32,  Type::u64, Type::s64,
+                                  Type::f16, Type::f32, Type::f64, Type::bf16, Type::f32, Type::f32,
+                                  Type::f32, Type::u4,  Type::u4,  Type::u8};
 
 // These types spread each 16 elements over 16 bytes of shared memory.
 bool is_padded(const TensorMap& map) { return map.type >= u8(TensorType::k16U4Align16B); }
-u32 shared_bytes(const TensorMap& map, u32 elements) { return is_padded(map) ? elements : elements * map.element_bits() / 8; }
+u32 shared_bytes(const TensorMap& map, u32 elements) {
+  return is_padded(map) ? elements : elements * map.element_bits() / 8;
+}
 
 class BoxPlanner {
  public:
@@ -49,7 +52,8 @@ void plan_tile(const TensorMap& map, std::span<const s64> start, BoxPlanner& pla
   std::ranges::copy(start, at);
   for (int dim = 0; dim < map.rank;) {
     planner.add_row(at);
-    for (dim = 1; dim < map.rank && (at[dim] += map.element_strides[dim]) >= start[dim] + map.box[dim]; ++dim) at[dim] = start[dim];
+    for (dim = 1; dim < map.rank && (at[dim] += map.element_strides[dim]) >= start[dim] + map.box[dim]; ++dim)
+      at[dim] = start[dim];
   }
 }
 
@@ -62,7 +66,9 @@ void plan_im2col(const TensorMap& map, std::span<const s64> start, std::span<con
     for (int dim = 1; dim <= batch; ++dim) at[dim] = base[dim] + (size_t(dim) <= offsets.size() ? offsets[dim - 1] : 0);
     planner.add_row(at);
     int dim = 1;
-    for (; dim < batch && (base[dim] += map.element_strides[dim]) > s64{map.last_index[dim]} + map.upper_corner[dim - 1]; ++dim)
+    for (;
+         dim < batch && (base[dim] += map.element_strides[dim]) > s64{map.last_index[dim]} + map.upper_corner[dim - 1];
+         ++dim)
       base[dim] = map.lower_corner[dim - 1];
     if (dim == batch) ++base[batch];
   }
@@ -74,7 +80,8 @@ int TensorMap::element_bits() const { return type == u8(TensorType::k16U6Align16
 Type TensorMap::element_type() const { return kElementTypes[type]; }
 
 std::string TensorMap::problem() const {
-  if (rank < (im2col ? 3 : 1) || rank > kMaxRank || type >= std::size(kElementTypes)) return "its rank or element type is not valid";
+  if (rank < (im2col ? 3 : 1) || rank > kMaxRank || type >= std::size(kElementTypes))
+    return "its rank or element type is not valid";
   if (address == 0 || address % 16) return "its address is not a multiple of 16";
   u64 elements = 1;
   for (int dim = 0; dim < rank; ++dim) {
@@ -83,14 +90,17 @@ std::string TensorMap::problem() const {
     if (element_strides[dim] < 1 || element_strides[dim] > 8) return "its element strides must be from 1 to 8";
     if (im2col && dim > 1) continue;
     int most = im2col && dim == 1 ? 1024 : 256;
-    if (box[dim] < 1 || box[dim] > most) return cat("its box has an extent of ", box[dim], "; the range is 1 to ", most);
+    if (box[dim] < 1 || box[dim] > most)
+      return cat("its box has an extent of ", box[dim], "; the range is 1 to ", most);
     elements *= dim && !im2col ? (box[dim] + element_strides[dim] - 1) / element_strides[dim] : box[dim];
   }
   u32 row = shared_bytes(*this, box[0]);
   if (row == 0 || row % 16) return cat("a row of its box has ", row, " bytes, not a multiple of 16");
-  if (swizzle_bytes != 0 && swizzle_bytes != 32 && swizzle_bytes != 64 && swizzle_bytes != 128) return "its swizzle is not 32, 64 or 128 bytes";
+  if (swizzle_bytes != 0 && swizzle_bytes != 32 && swizzle_bytes != 64 && swizzle_bytes != 128)
+    return "its swizzle is not 32, 64 or 128 bytes";
   if (swizzle_atom_shift > 2) return "its swizzle atom is not 16, 32 or 64 bytes";
-  if (swizzle_bytes && row > swizzle_bytes) return cat("a row of its box has ", row, " bytes, more than its swizzle of ", swizzle_bytes);
+  if (swizzle_bytes && row > swizzle_bytes)
+    return cat("a row of its box has ", row, " bytes, more than its swizzle of ", swizzle_bytes);
   if (elements * element_bits() / 8 > 228 << 10) return "its box is larger than shared memory";
   return "";
 }
@@ -99,7 +109,8 @@ TensorMap TensorMap::encode(const mgpu::call::TensorMap& from, u64 buffer_addres
   size_t rank = from.dims.size();
   bool im2col = from.im2col.has_value();
   if (rank < 1 || rank > kMaxRank || from.byte_strides.size() != rank - 1 || from.element_strides.size() != rank ||
-      (im2col ? from.im2col->lower_corner.size() + 2 != rank || from.im2col->upper_corner.size() + 2 != rank : from.box.size() != rank))
+      (im2col ? from.im2col->lower_corner.size() + 2 != rank || from.im2col->upper_corner.size() + 2 != rank
+              : from.box.size() != rank))
     throw InputError("a tensor map has 1 to 5 dimensions, and its strides and box must match them");
   auto narrow = [](u64 value, u64 most) { return std::min(value, most); };  // Still out of range, if it was.
   TensorMap map{};
@@ -107,7 +118,8 @@ TensorMap TensorMap::encode(const mgpu::call::TensorMap& from, u64 buffer_addres
   map.rank = rank, map.type = narrow(u64(from.type), 255), map.swizzle_bytes = narrow(from.swizzle_bytes, 255);
   map.im2col = im2col, map.nan_fill = nan_fill;
   for (size_t dim = 0; dim < rank; ++dim) {
-    if (from.dims[dim] - 1 > ~u32{0}) throw InputError(cat("a tensor map's extents go from 1 to 2^32, not ", from.dims[dim]));
+    if (from.dims[dim] - 1 > ~u32{0})
+      throw InputError(cat("a tensor map's extents go from 1 to 2^32, not ", from.dims[dim]));
     map.last_index[dim] = from.dims[dim] - 1;
     map.element_strides[dim] = narrow(from.element_strides[dim], 255);
     if (dim) map.byte_strides[dim - 1] = from.byte_strides[dim - 1];
@@ -126,7 +138,8 @@ Box plan_box(const TensorMap& map, BoxMode mode, std::span<const s64> coordinate
   BoxPlanner planner(map, coordinates[0]);
   if (mode == BoxMode::tile) plan_tile(map, coordinates, planner);
   else if (mode == BoxMode::im2col) plan_im2col(map, coordinates, offsets, planner);
-  else for (size_t row = 1; row < coordinates.size(); ++row) planner.add_row(&coordinates[row - 1]);
+  else
+    for (size_t row = 1; row < coordinates.size(); ++row) planner.add_row(&coordinates[row - 1]);
   return std::move(planner.box);
 }
 

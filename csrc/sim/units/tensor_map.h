@@ -44,8 +44,8 @@ struct BoxRun {
 
 struct Box {
   std::vector<BoxRun> runs;
-  u32 extent = 0;       // In shared memory.
-  u32 data_bytes = 0;   // What the mbarrier is told.
+  u32 extent = 0;      // In shared memory.
+  u32 data_bytes = 0;  // What the mbarrier is told.
 };
 
 enum class BoxMode { tile, four_rows, im2col };

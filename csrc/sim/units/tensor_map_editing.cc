@@ -28,9 +28,9 @@ void replace(TensorMap& map, Field field, u64 dim, u64 value) {
 }
 
 void decode_replace(Decoder& d) {
-  Field field = Field(d.required_choice({"global_address", "rank", "elemtype", "interleave_layout", "swizzle_mode",
-                                         "swizzle_atomicity", "fill_mode", "box_dim", "global_dim", "global_stride",
-                                         "element_stride"}));
+  Field field = Field(
+      d.required_choice({"global_address", "rank", "elemtype", "interleave_layout", "swizzle_mode", "swizzle_atomicity",
+                         "fill_mode", "box_dim", "global_dim", "global_stride", "element_stride"}));
   d.required_choice({"b1024"});
   Address address = d.address(0, d.space());
   u64 dim = field >= kBox ? d.immediate(1) : 0;

@@ -15,7 +15,8 @@ struct StoreWrites {
   GroupQueue queue{"Commit the store and wait for it with cp.async.bulk.wait_group, without .read, first."};
 };
 
-// A copy as contiguous stretches. The local side is shared memory; the far side has no memory where it is out of bounds.
+// A copy as contiguous stretches. The local side is shared memory; the far side has no memory where it is out of
+// bounds.
 struct Stretch {
   u32 local, bytes;
   Place far;
@@ -68,7 +69,8 @@ class BulkCopy {
     Space to = d.space(), from = d.space();
     signals_ = d.required_choice({"bulk_group", "mbarrier::complete_tx::bytes"});
     loads_ = from == Space::global;
-    d.require(to != Space::generic && from != Space::generic && signals_ == (to != Space::global), "these state spaces do not go together");
+    d.require(to != Space::generic && from != Space::generic && signals_ == (to != Space::global),
+              "these state spaces do not go together");
     local_ = d.address(!loads_, loads_ ? to : from);
     far_ = d.address(loads_, tensor_ ? Space::generic : loads_ ? from : to);
     if (d.name().starts_with("cp.reduce")) op_ = Reduction::decode_op(d), d.communicates();
@@ -98,7 +100,8 @@ class BulkCopy {
     rank_ = 1 + d.required_choice({"1d", "2d", "3d", "4d", "5d"});
     int mode = d.choice({"tile", "tile::gather4", "tile::scatter4", "im2col", "im2col_no_offs"});
     mode_ = mode < 1 ? BoxMode::tile : mode < 3 ? BoxMode::four_rows : BoxMode::im2col;
-    d.require(mode_ == BoxMode::tile || (mode_ == BoxMode::im2col ? rank_ >= 3 : rank_ == 2), "this mode does not take this rank");
+    d.require(mode_ == BoxMode::tile || (mode_ == BoxMode::im2col ? rank_ >= 3 : rank_ == 2),
+              "this mode does not take this rank");
     const ptx::Term& tensor = d.term(loads_);
     d.require(tensor.items.size() == 1, "a tensor is written [map, {coordinates}]");
     coordinates_ = d.sources(tensor.items[0], Type::s32, mode_ == BoxMode::four_rows ? 5 : rank_);
@@ -108,8 +111,12 @@ class BulkCopy {
 
   Transfer plan_plain(Warp& warp, int lane) const {
     u32 bytes = warp.get(size_, lane);
-    if (bytes % 16) warp.fault(Kind::misaligned, cat(warp.opcode(), " copies ", bytes, " bytes, which is not a multiple of 16."));
-    return {.stretches = {{0, bytes, warp.resolve(far_, lane, bytes, 16, !loads_)}}, .extent = bytes, .data_bytes = bytes, .type = type_};
+    if (bytes % 16)
+      warp.fault(Kind::misaligned, cat(warp.opcode(), " copies ", bytes, " bytes, which is not a multiple of 16."));
+    return {.stretches = {{0, bytes, warp.resolve(far_, lane, bytes, 16, !loads_)}},
+            .extent = bytes,
+            .data_bytes = bytes,
+            .type = type_};
   }
 
   TensorMap read_map(Warp& warp, int lane) const {
@@ -119,7 +126,8 @@ class BulkCopy {
     if (problem.empty() && map.rank != rank_) problem = cat("it has ", map.rank, " dimensions");
     if (problem.empty() && bool(map.im2col) != (mode_ == BoxMode::im2col)) problem = "it was made for another mode";
     if (problem.empty() && mode_ == BoxMode::four_rows && map.box[1] != 1) problem = "its box must be one row high";
-    if (!problem.empty()) warp.fault(Kind::invalid_operand, cat(warp.opcode(), " cannot use its tensor map: ", problem, "."));
+    if (!problem.empty())
+      warp.fault(Kind::invalid_operand, cat(warp.opcode(), " cannot use its tensor map: ", problem, "."));
     return map;
   }
 
@@ -129,13 +137,22 @@ class BulkCopy {
     for (Operand coordinate : coordinates_) coordinates.push_back(s32(warp.get(coordinate, lane)));
     for (Operand offset : offsets_) offsets.push_back(u16(warp.get(offset, lane)));
     if (coordinates[0] * map.element_bits() % 128)
-      warp.fault(Kind::misaligned, cat(warp.opcode(), " starts at element ", coordinates[0], " of the innermost dimension, which is not a multiple of 16 bytes."));
+      warp.fault(Kind::misaligned, cat(warp.opcode(), " starts at element ", coordinates[0],
+                                       " of the innermost dimension, which is not a multiple of 16 bytes."));
     Box box = plan_box(map, mode_, coordinates, offsets);
     TensorType type = TensorType(map.type);
-    Transfer transfer{{}, box.extent, box.data_bytes, map.swizzle_bytes, 16u << map.swizzle_atom_shift, map.element_type(),
-                      map.nan_fill ? u64{0x7FF77FF77FF77FF7} : 0, type == TensorType::kTfloat32 || type == TensorType::kTfloat32Ftz};
+    Transfer transfer{{},
+                      box.extent,
+                      box.data_bytes,
+                      map.swizzle_bytes,
+                      16u << map.swizzle_atom_shift,
+                      map.element_type(),
+                      map.nan_fill ? u64{0x7FF77FF77FF77FF7} : 0,
+                      type == TensorType::kTfloat32 || type == TensorType::kTfloat32Ftz};
     for (const BoxRun& run : box.runs)
-      transfer.stretches.push_back({run.offset, run.bytes, run.address ? warp.resolve(Space::global, run.address, run.bytes, 1, !loads_, lane) : Place{}});
+      transfer.stretches.push_back(
+          {run.offset, run.bytes,
+           run.address ? warp.resolve(Space::global, run.address, run.bytes, 1, !loads_, lane) : Place{}});
     return transfer;
   }
 
@@ -143,10 +160,12 @@ class BulkCopy {
     MBarrier& named = MBarrier::at(warp, barrier_, lane);
     u32 own = base.memory->owner->rank, signalled = named.place.memory->owner->rank;
     if (!multicast_ && (paired_ ? own / 2 != signalled / 2 : own != signalled))
-      warp.fault(Kind::barrier_misuse, cat(warp.opcode(), " copies to ", base.memory->name, " but signals ", named.name(), "."));
+      warp.fault(Kind::barrier_misuse,
+                 cat(warp.opcode(), " copies to ", base.memory->name, " but signals ", named.name(), "."));
     for (int rank : Lanes{multicast_ ? u16(warp.get(multicast_, lane)) : lane_bit(own)}) {
       if (size_t(rank) >= warp.cluster.blocks.size())
-        warp.fault(Kind::out_of_bounds, cat(warp.opcode(), " multicasts to block ", rank, " of a cluster of ", warp.cluster.blocks.size(), "."));
+        warp.fault(Kind::out_of_bounds, cat(warp.opcode(), " multicasts to block ", rank, " of a cluster of ",
+                                            warp.cluster.blocks.size(), "."));
       // With .cta_group::2, the block of each pair that is signalled has the parity of the one that was named.
       MBarrier& barrier = named.in_block(warp, paired_ ? (rank & ~1) | (signalled & 1) : rank, lane);
       Place target{&warp.cluster.blocks[rank].shared, base.offset};
@@ -180,7 +199,8 @@ class BulkCopy {
       for (const Stretch& stretch : transfer->stretches)
         transfer->for_parts(base, stretch, [&](Place place, u32 done, u32 bytes) {
           if (stretch.far.memory && place.has_undefined(bytes))
-            UndefinedValues::report(warp, nullptr, cat("goes from ", describe(place, bytes), " to ", stretch.far.memory->name));
+            UndefinedValues::report(warp, nullptr,
+                                    cat("goes from ", describe(place, bytes), " to ", stretch.far.memory->name));
           std::copy_n(place.data(), bytes, staged->data() + stretch.local + done);
         });
     });
@@ -230,9 +250,12 @@ void decode_prefetch(Decoder& d) {
 }
 
 const Opcodes kOpcodes = {
-    {"cp.async.bulk", decode_copy},                {"cp.async.bulk.tensor", decode_copy},
-    {"cp.reduce.async.bulk", decode_copy},         {"cp.reduce.async.bulk.tensor", decode_copy},
-    {"cp.async.bulk.commit_group", decode_commit}, {"cp.async.bulk.wait_group", decode_wait},
+    {"cp.async.bulk", decode_copy},
+    {"cp.async.bulk.tensor", decode_copy},
+    {"cp.reduce.async.bulk", decode_copy},
+    {"cp.reduce.async.bulk.tensor", decode_copy},
+    {"cp.async.bulk.commit_group", decode_commit},
+    {"cp.async.bulk.wait_group", decode_wait},
     {"cp.async.bulk.prefetch.tensor", decode_prefetch},
 };
 

@@ -27,10 +27,12 @@ struct SharedOperand {
     for (int k = 0; mn_major && k < 16; ++k)
       for (u32 group = first_row / 8; group < u32(first_row + rows) / 8; ++group)
         add(k % 8 * span + (span == 16 ? group * stride + k / 8 * leading
-                                        : (group & (per_span - 1)) * kChunkBytes + (group >> std::countr_zero(per_span)) * leading + k / 8 * stride));
+                                       : (group & (per_span - 1)) * kChunkBytes +
+                                             (group >> std::countr_zero(per_span)) * leading + k / 8 * stride));
     auto [least, most] = std::ranges::minmax(chunks);
     for (u32 chunk : {least, most}) warp.resolve(Space::shared, chunk & low_bits(kRankShift), kChunkBytes, 1, false, 0);
-    if (most >> kRankShift) warp.fault(Kind::invalid_operand, cat("the matrix descriptor ", Hex{descriptor}, " is not valid."));
+    if (most >> kRankShift)
+      warp.fault(Kind::invalid_operand, cat("the matrix descriptor ", Hex{descriptor}, " is not valid."));
   }
 
   // Gives [row][k] if K-major, else [k][row]. Calls `undefined` for rows with undefined elements.
@@ -81,12 +83,16 @@ class Wgmma {
     d.converge();
     auto [m, n, k] = d.shape();
     type_ = d.type({Type::f16, Type::f32, Type::s32});
-    auto input = [&] { return d.type({Type::f16, Type::bf16, Type::tf32, Type::e4m3, Type::e5m2, Type::s8, Type::u8, Type::b1}); };
+    auto input = [&] {
+      return d.type({Type::f16, Type::bf16, Type::tf32, Type::e4m3, Type::e5m2, Type::s8, Type::u8, Type::b1});
+    };
     a_type_ = input(), b_type_ = input();
     columns_ = n, depth_ = k, saturate_ = d.flag("satfinite");
     if (a_type_ == Type::b1) d.required_choice({"and"}), d.required_choice({"popc"});
-    d.require(m == 64 && n >= 8 && n <= kMaxColumns && n % 8 == 0 && k * bits_of(a_type_) == 256 && k * bits_of(b_type_) == 256 &&
-                  is_real(type_) == is_real(a_type_) && is_real(type_) == is_real(b_type_), "this shape does not go with these types");
+    d.require(m == 64 && n >= 8 && n <= kMaxColumns && n % 8 == 0 && k * bits_of(a_type_) == 256 &&
+                  k * bits_of(b_type_) == 256 && is_real(type_) == is_real(a_type_) &&
+                  is_real(type_) == is_real(b_type_),
+              "this shape does not go with these types");
     accumulator_ = d.dests(0, Type::b32, type_ == Type::f16 ? n / 4 : n / 2);
     if (d.term(1).kind == ptx::Term::Kind::vector) a_registers_ = d.sources(1, Type::b32, 4);
     else a_descriptor_ = d.steering(1, Type::b64);
@@ -103,10 +109,12 @@ class Wgmma {
 
   void operator()(Warp& warp, Mask lanes) const {
     if (lanes != kAllLanes || warp.cluster.grid.shape.block.count() < (warp.index / 4 + 1) * 128)
-      warp.fault(Kind::barrier_misuse, cat("all 128 threads of a warpgroup must execute ", warp.opcode(), " together."));
+      warp.fault(Kind::barrier_misuse,
+                 cat("all 128 threads of a warpgroup must execute ", warp.opcode(), " together."));
     Multiplications& unit = warp.unit<Multiplications>();
     Multiplication& work = unit.pending.emplace_back();
-    if (a_descriptor_) work.a = {warp, warp.get(a_descriptor_, 0), int(warp.index % 4 * kTileRows), kTileRows, a_transposed_};
+    if (a_descriptor_)
+      work.a = {warp, warp.get(a_descriptor_, 0), int(warp.index % 4 * kTileRows), kTileRows, a_transposed_};
     work.b = {warp, warp.get(b_descriptor_, 0), 0, columns_, b_transposed_};
     Access access{Access::read, Scope::none, true, &unit.queue.timeline, unit.queue.next_tick()};
     for (const SharedOperand* operand : {&work.a, &work.b})
@@ -147,7 +155,8 @@ class Wgmma {
     bool rewritten = warp.predicate(accumulates_) && unit.pending.size() == 1 && work.result.words != unit.last_result;
     if (unit.fenced || !(work.tick == 1 || rewritten || !a_registers_.empty())) return;
     warp.hazard(Kind::missing_fence, nullptr, [&] {
-      return cat(warp.opcode(), " uses registers that other instructions have written, and no wgmma.fence comes before it.");
+      return cat(warp.opcode(),
+                 " uses registers that other instructions have written, and no wgmma.fence comes before it.");
     });
   }
 
@@ -155,9 +164,11 @@ class Wgmma {
     for (size_t i = 0; i < a_registers_.size(); ++i) {
       std::copy_n(warp.words<u32>(a_registers_[i]), kLanes, &work.a_words[i * kLanes]);
       work.undefined.add_a_register(i, warp.undefined.of(a_registers_[i]).lanes);
-      if (const auto* writer = warp.in_flight.promise_in(a_registers_[i].slot).result; writer && !a_registers_[i].constant)
+      if (const auto* writer = warp.in_flight.promise_in(a_registers_[i].slot).result;
+          writer && !a_registers_[i].constant)
         warp.hazard(Kind::in_flight, writer->instruction, [&] {
-          return cat(warp.opcode(), " takes A from registers that ", warp.cite(*writer->instruction), " may still be writing. Wait for it first.");
+          return cat(warp.opcode(), " takes A from registers that ", warp.cite(*writer->instruction),
+                     " may still be writing. Wait for it first.");
         });
     }
     work.result.words.resize(accumulator_.size() * kLanes);
@@ -175,10 +186,12 @@ class Wgmma {
   }
 
   void multiply(Warp& warp, Multiplications& unit, Multiplication& work) const {
-    unit.a.resize(kMaxDepth * kTileRows), unit.b.resize(kMaxColumns * depth_), unit.sums.resize(kMaxColumns * kTileRows);
+    unit.a.resize(kMaxDepth * kTileRows), unit.b.resize(kMaxColumns * depth_),
+        unit.sums.resize(kMaxColumns * kTileRows);
     float *a = unit.a.data(), *staging = unit.sums.data();
     if (a_descriptor_) {
-      work.a.unpack(warp.block.shared, a_type_, a_transposed_ ? a : staging, [&](int row) { work.undefined.rows |= 1 << row; });
+      work.a.unpack(warp.block.shared, a_type_, a_transposed_ ? a : staging,
+                    [&](int row) { work.undefined.rows |= 1 << row; });
       for (int row = 0; !a_transposed_ && row < kTileRows; ++row)
         for (int k = 0; k < depth_; ++k) a[k * kTileRows + row] = staging[row * depth_ + k];
     } else {
@@ -186,9 +199,11 @@ class Wgmma {
     }
     for (int i = 0; negated_ && i < depth_ * kTileRows; ++i) a[i] = -a[i];
     work.b.unpack(warp.block.shared, b_type_, unit.b.data(), [&](int column) { work.undefined.add_column(column); });
-    multiply_tile(a, unit.b.data(), columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1, unit.sums.data());
+    multiply_tile(a, unit.b.data(), columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1,
+                  unit.sums.data());
     accumulate_fragment(unit.sums.data(), kTileRows, columns_, type_, saturate_, work.result.words.data());
-    for (size_t i = 0; i < accumulator_.size(); ++i) work.result.undefined[i] |= work.undefined.in_accumulator(i, kTileRows, type_);
+    for (size_t i = 0; i < accumulator_.size(); ++i)
+      work.result.undefined[i] |= work.undefined.in_accumulator(i, kTileRows, type_);
   }
 
   Type type_, a_type_, b_type_;
@@ -258,8 +273,10 @@ void decode_wait(Decoder& d) {
   });
 }
 
-const Opcodes kOpcodes = {{"wgmma.mma_async", decode_multiply}, {"wgmma.fence", decode_fence},
-                          {"wgmma.commit_group", decode_commit}, {"wgmma.wait_group", decode_wait}};
+const Opcodes kOpcodes = {{"wgmma.mma_async", decode_multiply},
+                          {"wgmma.fence", decode_fence},
+                          {"wgmma.commit_group", decode_commit},
+                          {"wgmma.wait_group", decode_wait}};
 
 }  // namespace
 }  // namespace sim

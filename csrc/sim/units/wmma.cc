@@ -9,13 +9,15 @@ namespace {
 constexpr int kMaxMatrixBytes = 32 * 32 * 8;
 
 struct Fragment {
-  Fragment(Decoder& d, size_t index, bool is_result, int rows, int columns, Type type) : rows(rows), columns(columns), type(type) {
+  Fragment(Decoder& d, size_t index, bool is_result, int rows, int columns, Type type)
+      : rows(rows), columns(columns), type(type) {
     Type word = type == Type::f64 ? Type::b64 : Type::b32;
     registers = is_result ? d.dests(index, word, -1) : d.sources(index, word, -1);
     word_bytes = bytes_of(word);
     lane_bytes = rows * columns * bytes_of(type) / kLanes;
-    d.require(rows >= 4 && rows <= 32 && columns >= 4 && columns <= 32 && bits_of(type) >= 8 && bits_of(type) <= 64 && lane_bytes &&
-                  lane_bytes % word_bytes == 0 && int(registers.size()) * word_bytes >= lane_bytes, "this fragment does not fit the shape");
+    d.require(rows >= 4 && rows <= 32 && columns >= 4 && columns <= 32 && bits_of(type) >= 8 && bits_of(type) <= 64 &&
+                  lane_bytes && lane_bytes % word_bytes == 0 && int(registers.size()) * word_bytes >= lane_bytes,
+              "this fragment does not fit the shape");
   }
 
   void read(const Warp& warp, u8* matrix) const {
@@ -90,23 +92,28 @@ void decode_multiply(Decoder& d) {
   Type result_type = d.type(), a_type = d.type(), b_type = Type::f16, c_type = a_type;
   if (d.peek_type()) b_type = d.type(), c_type = d.type();
   else a_type = Type::f16;
-  d.require(result_type == Type::s32 ? a_type == b_type && bits_of(a_type) == 8 && !is_real(a_type) && c_type == Type::s32 : is_real(result_type),
+  d.require(result_type == Type::s32
+                ? a_type == b_type && bits_of(a_type) == 8 && !is_real(a_type) && c_type == Type::s32
+                : is_real(result_type),
             "these types do not go together");
-  Fragment out(d, 0, true, m, n, result_type), a(d, 1, false, m, k, a_type), b(d, 2, false, k, n, b_type), c(d, 3, false, m, n, c_type);
+  Fragment out(d, 0, true, m, n, result_type), a(d, 1, false, m, k, a_type), b(d, 2, false, k, n, b_type),
+      c(d, 3, false, m, n, c_type);
   d.run([=](Warp& warp, Mask) {
     std::vector<double> left = a.values(warp), right = b.values(warp), sums = c.values(warp);
     u8 matrix[kMaxMatrixBytes];
     for (int i = 0; i < out.rows * out.columns; ++i) {
       for (int j = 0; j < a.columns; ++j)
         sums[i] = std::fma(left[i / out.columns * a.columns + j], right[j * out.columns + i % out.columns], sums[i]);
-      u64 bits = is_real(out.type) ? real_bits(sums[i], out.type) : s64(saturate ? std::clamp<double>(sums[i], INT32_MIN, INT32_MAX) : sums[i]);
+      u64 bits = is_real(out.type) ? real_bits(sums[i], out.type)
+                                   : s64(saturate ? std::clamp<double>(sums[i], INT32_MIN, INT32_MAX) : sums[i]);
       std::memcpy(matrix + i * bytes_of(out.type), &bits, bytes_of(out.type));
     }
     out.write(warp, matrix);
   });
 }
 
-const Opcodes kOpcodes = {{"wmma.load", decode_transfer}, {"wmma.store", decode_transfer}, {"wmma.mma", decode_multiply}};
+const Opcodes kOpcodes = {
+    {"wmma.load", decode_transfer}, {"wmma.store", decode_transfer}, {"wmma.mma", decode_multiply}};
 
 }  // namespace
 }  // namespace sim
