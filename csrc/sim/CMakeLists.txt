@@ -6,6 +6,12 @@ file(GLOB sim_sources CONFIGURE_DEPENDS ptx/*.cc exec/*.cc instructions/*.cc uni
 add_library(mgpu_sim SHARED ${sim_sources} launcher.cc api.cc xla_handler.cc)
 target_include_directories(mgpu_sim PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}/..")
 # Registers are viewed at several widths, and a contracted multiply-add would round differently from the GPU.
-target_compile_options(mgpu_sim PRIVATE -O2 -fno-strict-aliasing -ffp-contract=off -fno-math-errno)
+set(sim_options -fno-strict-aliasing -ffp-contract=off -fno-math-errno)
+target_compile_options(mgpu_sim PRIVATE -O2 ${sim_options})
 target_precompile_headers(mgpu_sim PRIVATE base.h)
 target_link_libraries(mgpu_sim PRIVATE mgpu_call Threads::Threads)
+
+option(MGPU_FUZZ "Build the simulator's fuzz target" OFF)
+if(MGPU_FUZZ)
+  add_subdirectory(fuzz)
+endif()

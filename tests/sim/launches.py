@@ -8,11 +8,22 @@ import shutil
 import subprocess
 import tempfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from mgpu.sim import TensorMap, run_ptx
 
+DTYPES = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "tf32": np.float32,
+    "f32": np.float32,
+    "f64": np.float64,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "s32": np.int32,
+}
 HEADER = ".version 8.7\n.target sm_90a\n.address_size 64\n"
 REGISTERS = ".reg .pred %p<8>; .reg .b16 %h<8>; .reg .b32 %r<300>; .reg .b64 %d<32>;"
 

@@ -89,6 +89,7 @@ class Decoder {
   // Blocks of the grid may observe each other through it, or their order shows.
   void communicates();
   int architecture() const;
+  u64 used_bytes() const { return statement_.used_bytes; }
 
   template <class Body>
   void run(Body body) {

@@ -26,9 +26,31 @@ struct Target {
   Address address;
 };
 
+// The compiler has widened this load over bytes that it does not use, and which may not exist (PTX ISA 12.2).
+void decode_padded_load(Decoder& d, const Values& values, const Target& target) {
+  d.run([=, used = Mask(d.used_bytes() & low_bits(values.bytes()))](Warp& warp, Mask lanes) {
+    Memory staging;
+    staging.allocate(kLanes * kMaxAccessBytes, warp.observer);
+    Place places[kLanes];
+    for (int lane : Lanes{lanes}) {
+      places[lane] = {&staging, u64(lane) * kMaxAccessBytes};
+      for (int first : Lanes{used & ~(used << 1)}) {
+        u32 length = std::countr_one(used >> first), alignment = first ? 1 : values.bytes();
+        u64 address = warp.address_of(target.address, lane) + first;
+        Place place = warp.resolve(target.address.space, address, length, alignment, false, lane);
+        warp.observe(lane_bit(lane), {Access::read, target.ordering.scope}, place, length);
+        copy_bytes(places[lane] + first, place, length);
+      }
+      values.from_bytes(warp, lane, places[lane].data());
+    }
+    values.mark_loaded(warp, lanes, places);
+  });
+}
+
 void decode_load(Decoder& d) {
   Values values = decode_loaded_values(d, 0);
   Target target(d, 1);
+  if (~d.used_bytes() & low_bits(values.bytes())) return decode_padded_load(d, values, target);
   d.run([=, bytes = values.bytes()](Warp& warp, Mask lanes) {
     Place places[kLanes];
     target.resolve(warp, lanes, bytes, false, places);

@@ -58,7 +58,7 @@ class Parser {
   // Directives that may stand both inside and outside functions.
   bool parse_annotation() {
     if (lexer_.accept(".pragma")) {
-      skip_past(";");
+      parse_pragma();
     } else if (lexer_.accept(".file")) {
       u32 index = parse_integer(lexer_);
       std::string path = unquote(lexer_.expect(Token::Kind::string, "a file name"));
@@ -74,6 +74,15 @@ class Parser {
       return false;
     }
     return true;
+  }
+
+  void parse_pragma() {
+    constexpr std::string_view kUsedBytes = "used_bytes_mask ";
+    do {
+      std::string text = unquote(lexer_.expect(Token::Kind::string, "a string"));
+      if (text.starts_with(kUsedBytes)) used_bytes_ = std::strtoull(text.c_str() + kUsedBytes.size(), nullptr, 0);
+    } while (lexer_.accept(","));
+    lexer_.expect(";");
   }
 
   using Position = std::array<u64, 3>;  // file, line, column
@@ -240,6 +249,7 @@ class Parser {
     std::string_view word = lexer_.expect(Token::Kind::word, "an instruction");
     if (!statement.guard && lexer_.accept(":")) return parse_label(function, function.scopes[scope], word);
     statement.opcode = word;
+    statement.used_bytes = std::exchange(used_bytes_, ~u64{0});
     while (lexer_.at(Token::Kind::directive)) statement.opcode += lexer_.next().text;
     if (!lexer_.at(";")) {
       do statement.operands.push_back(parse_operand(lexer_, word.starts_with("call")));
@@ -253,6 +263,7 @@ class Parser {
   Module module_;
   std::map<Position, int> latest_at_;
   int location_ = -1;
+  u64 used_bytes_ = ~u64{0};
 };
 
 }  // namespace

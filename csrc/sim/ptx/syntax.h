@@ -54,6 +54,7 @@ struct Statement {
   std::optional<Term> guard;
   std::vector<Term> operands;
   int line = 0, scope = 0, location = -1;
+  u64 used_bytes = ~u64{0};  // Of a load that the compiler widened: `.pragma "used_bytes_mask"`.
 };
 
 struct Scope {
