@@ -13,13 +13,13 @@ from mgpu.lang.array import FragmentedArray
 from mgpu.lang.matrix_descriptors import SharedOperand
 from mgpu.lang.scalars import condition
 from mgpu.lang.trace import launch_shape
-from mgpu.layouts import WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_ACC_32BIT
+from mgpu.layouts.named import WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_TF32
 
 _M = 64
 _K_BYTES = 32
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
 # The layout of a register operand, by the width of its elements: each register holds 32 bits of a row.
-_REGISTER_LAYOUTS = {32: WGMMA_LAYOUT_ACC_32BIT, 16: WGMMA_LAYOUT, 8: WGMMA_LAYOUT_8BIT}
+_REGISTER_LAYOUTS = {32: WGMMA_LAYOUT_TF32, 16: WGMMA_LAYOUT, 8: WGMMA_LAYOUT_8BIT}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,10 +20,11 @@ def _transposed_matrix_layout(rows: int) -> TiledLayout:
     return TiledLayout(Tiling(tiles), warp_dims=(-10,), lane_dims=(-6, -3, -5), vector_dim=-2)
 
 
-# wgmma's accumulator, and its 16-bit and 8-bit left operands (PTX ISA, "Register Fragments and Shared Memory
+# wgmma's accumulator, and its 16-bit, 8-bit and tf32 left operands (PTX ISA, "Register Fragments and Shared Memory
 # Matrix Layouts").
 WGMMA_LAYOUT = _matrix_layout(64, 2)
 WGMMA_LAYOUT_8BIT = _matrix_layout(64, 4)
+WGMMA_LAYOUT_TF32 = _matrix_layout(64, 1)
 WGMMA_LAYOUT_ACC_32BIT = TiledLayout(Tiling((*WGMMA_LAYOUT.tiling.tiles, (1,))), (-8,), (-4, -3), -1)
 WGMMA_ROW_LAYOUT = WGMMA_LAYOUT.reduce((1,))
 WGMMA_COL_LAYOUT = WGMMA_LAYOUT.reduce((0,))

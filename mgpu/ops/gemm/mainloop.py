@@ -65,6 +65,21 @@ class Mainloop:
             return acc
 
         acc = mgpu.WGMMAAccumulator.zero(rows, self.config.tile_n)
+        if not self.config.peel and steps > len(side_work) > 0:
+            acc = step(acc, is_first=True)
+
+            @mgpu.fori(mgpu.c(steps - 1, np.int32), acc, unroll=False)
+            def later(i: Any, acc: Any) -> Any:
+                acc = step(acc)
+                with mgpu.when(i < len(side_work)):
+                    for number, work in enumerate(side_work):
+                        with mgpu.when(i == number):
+                            work()
+                return acc
+
+            mgpu.wgmma_wait(0)
+            ring.release()
+            return later.result.value
         unrolled = min(steps, max(1, len(side_work)))
         for number in range(unrolled):
             acc = step(acc, is_first=number == 0)
