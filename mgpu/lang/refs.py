@@ -17,8 +17,8 @@ def _view_type(like: Type, shape: Sequence[int], strides: Sequence[int], offset:
 
 
 def _reshaped_type(like: Type, shape: Sequence[int], strides: Sequence[int]) -> Type:
-    # MLIR wants a reshape of a plain row-major type to be plain too.
-    if isinstance(like.layout, ir.StridedLayoutAttr):
+    # MLIR wants a reshape of a plain row-major type to be plain too, and counts `strided<[1]>` as plain.
+    if isinstance(like.layout, ir.StridedLayoutAttr) and like.get_strides_and_offset() != ([1], 0):
         return _view_type(like, shape, strides)
     return ir.MemRefType.get(list(shape), like.element_type, memory_space=like.memory_space)
 

@@ -15,6 +15,7 @@ VIEWS = {
     "unfold": (lambda r: mgpu.memref_unfold(r, 1, (None, 1, 2)), X.reshape(4, 3, 1, 2, 8)),
     "unsqueeze": (lambda r: mgpu.memref_unsqueeze(mgpu.memref_slice(r, (1, 1, 1)), 0), X[1, 1, 1:2]),
     "reshape": (lambda r: mgpu.memref_reshape(mgpu.memref_slice(r, (..., 3)), (1, 8, 3)), X[..., 3].reshape(1, 8, 3)),
+    "vector to matrix": (lambda r: mgpu.memref_reshape(mgpu.memref_slice(r, (0, 0)), (2, 4)), X[0, 0].reshape(2, 4)),
     "tiles": (TILES.apply, X.reshape(4, 3, 2, 2, 4).swapaxes(2, 3)),
 }
 
