@@ -13,6 +13,9 @@ from mgpu.ir.values import bitcast, vector_elements, vector_of
 from mgpu.lang.array import FragmentedArray
 from mgpu.layouts import WGMMA_LAYOUT
 
+# Past 255, registers spill and ptxas warns. Past this, compiling would take minutes.
+_MOST_REGISTERS = 1024
+
 
 def pin(registers: Sequence[Value]) -> list[Value]:
     """Returns the same values, fixed at this point: LLVM moves neither their making nor their use across it."""
@@ -24,10 +27,10 @@ def _check(shape: Sequence[int], dtype: Type) -> None:
         raise ValueError(f"An accumulator's rows must be a multiple of 64 and its columns of 8, not {tuple(shape)}.")
     if str(dtype) not in ("f32", "f16", "i32"):
         raise ValueError(f"wgmma accumulates into f32, f16 or i32, not {dtype}. Convert the result afterwards.")
-    if shape[0] * shape[1] * types.bitwidth(dtype) > 255 * 32 * 128:
+    if (registers := shape[0] * shape[1] * types.bitwidth(dtype) // (128 * 32)) > _MOST_REGISTERS:
         raise ValueError(
-            f"An accumulator of {tuple(shape)} {dtype} needs {shape[0] * shape[1] * types.bitwidth(dtype) // 4096} "
-            "registers in each thread, which has 255. Use a smaller tile, or split it between warpgroups."
+            f"An accumulator of {tuple(shape)} {dtype} needs {registers} registers in each thread, which has 255. "
+            "Use a smaller tile, or split it between warpgroups."
         )
 
 

@@ -38,18 +38,13 @@ def parse_indices(
     starts, lengths, dropped = [], [], []
     for axis, (entry, size) in enumerate(zip(indices, shape, strict=True)):
         start, length = _parse_entry(entry, size, axis, allow_negative)
-        if check_oob and length + (start if isinstance(start, int) else 0) > size:
-            raise IndexError(f"{_describe(start, length)} is out of bounds for axis {axis}, of size {size}.")
+        if check_oob and isinstance(start, int) and start + length > size:
+            what = f"Index {start}" if length == 1 else f"The slice {start}:{start + length}"
+            raise IndexError(f"{what} is out of bounds for axis {axis}, of size {size}.")
         starts.append(start)
         lengths.append(length)
         dropped.append(not isinstance(entry, (slice, DynamicSlice)))
     return starts, lengths, dropped
-
-
-def _describe(start: Value | int, length: int) -> str:
-    if not isinstance(start, int):
-        return f"A slice of {length} elements"
-    return f"Index {start}" if length == 1 else f"The slice {start}:{start + length}"
 
 
 def _parse_entry(entry: Any, size: int, axis: int, allow_negative: bool) -> tuple[Value | int, int]:

@@ -8,7 +8,7 @@ from typing import Any
 from mgpu.ir.bindings import Type, Value, ir, memref
 from mgpu.lang import scalars
 from mgpu.lang.addresses import element_bits, known_alignment, ref_strides, ref_type
-from mgpu.lang.indexing import get_contiguous_strides, parse_indices
+from mgpu.lang.indexing import ds, get_contiguous_strides, parse_indices
 
 
 def _view_type(like: Type, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Type:
@@ -28,6 +28,11 @@ def memref_slice(ref: Value, index: Any) -> Value:
     ty = ref_type(ref)
     starts, lengths, dropped = parse_indices(index, ty.shape)
     strides, offset = ty.get_strides_and_offset()
+    kept = [axis for axis, drop in enumerate(dropped) if not drop]
+    if {strides[axis] for axis in kept if lengths[axis] == 1} & set(itertools.compress(strides, dropped)):
+        # MLIR tells which dimensions were dropped by their strides, so here drop all that are 1, then put some back.
+        squeezed = [start if length == 1 else ds(start, length) for start, length in zip(starts, lengths, strict=True)]
+        return memref_reshape(memref_slice(ref, squeezed), [lengths[axis] for axis in kept])
     unknown = ir.ShapedType.get_dynamic_stride_or_offset()
     dynamic = [scalars.index(start) for start in starts if not isinstance(start, int)]
     static = [start if isinstance(start, int) else unknown for start in starts]
@@ -35,7 +40,6 @@ def memref_slice(ref: Value, index: Any) -> Value:
         offset = unknown
     else:
         offset += sum(start * stride for start, stride in zip(static, strides, strict=True))
-    kept = [axis for axis, drop in enumerate(dropped) if not drop]
     result_type = _view_type(ty, [lengths[axis] for axis in kept], [strides[axis] for axis in kept], offset)
     view = memref.SubViewOp(result_type, ref, dynamic, [], [], static, lengths, [1] * ty.rank).result
     if element_bits(ty) < 8 and known_alignment(view) < 8:
