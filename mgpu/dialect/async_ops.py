@@ -7,6 +7,7 @@ from mgpu.dialect.attributes import TMAReduction
 from mgpu.dialect.definition import define, expect, read, tile_type
 from mgpu.ir import targets, types
 from mgpu.ir.bindings import Operation, Value, ir
+from mgpu.ir.values import ptr_as_memref
 from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.scalars import condition, i32
 
@@ -15,7 +16,14 @@ def check_barrier(op: Operation, barrier: Value) -> None:
     """Verifies that an operand is a barrier."""
     ty = barrier.type
     is_barrier = isinstance(ty, ir.MemRefType) and not ty.rank and ty.element_type == types.integer(64)
-    expect(op, is_barrier and is_smem_ref(ty), f"{ty} is not a barrier: pass barrier.as_barrier_memref()")
+    expect(op, is_barrier and is_smem_ref(ty), f"{ty} is not a barrier of this block")
+
+
+def barrier_operand(barrier: Any) -> Value:
+    """Returns a barrier of either level as the dialect's ops take it: a reference to its word."""
+    if not hasattr(barrier, "get_ptr"):
+        return barrier
+    return ptr_as_memref(barrier.get_ptr(), ir.MemRefType.get((), types.integer(64), memory_space=types.smem()))
 
 
 def _check_copy(op: Operation, gmem: Value, smem: Value | None, indices: Sequence[Value]) -> None:
@@ -47,7 +55,7 @@ def ASYNC_LOAD(op: Operation, source: Value, destination: Value, barrier: Value,
 def async_load(
     source: Value,
     destination: Value,
-    barrier: Value,
+    barrier: Any,
     indices: Sequence[Value | int],
     slice_lengths: Sequence[int],
     collective: Sequence[Any] = (),
@@ -59,7 +67,7 @@ def async_load(
     The bytes count on `barrier`, but nothing arrives there: call `arrive_expect_tx` too.
     """
     targets.require("tma", "async_load", "Use vector_load and vector_store.")
-    operands = (source, destination, barrier, _starts(indices), _predicate(predicate))
+    operands = (source, destination, barrier_operand(barrier), _starts(indices), _predicate(predicate))
     ASYNC_LOAD(*operands, slice_lengths=slice_lengths, collective=collective)
 
 
@@ -110,9 +118,9 @@ def ARRIVE_EXPECT_TX(op: Operation, barrier: Value, expect_tx: Value) -> None:
     expect(op, expect_tx.type == types.integer(32), f"the byte count must be i32, and is {expect_tx.type}")
 
 
-def arrive_expect_tx(barrier: Value, expect_tx: Value | int) -> None:
+def arrive_expect_tx(barrier: Any, expect_tx: Value | int) -> None:
     """Arrives once on a barrier, whose phase then also waits for that many bytes."""
-    ARRIVE_EXPECT_TX(barrier, i32(expect_tx))
+    ARRIVE_EXPECT_TX(barrier_operand(barrier), i32(expect_tx))
 
 
 @define("wgmma", "accumulator", "a", "b", results=1)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from mgpu.dialect.async_ops import arrive_expect_tx
+from mgpu.dialect.async_ops import arrive_expect_tx, barrier_operand
 from mgpu.ir import types
 from mgpu.ir.bindings import Value, ir
 from mgpu.ir.values import memref_ptr, ptr_as_memref
@@ -30,7 +30,7 @@ class DialectBarrierRef:
 
     def as_barrier_memref(self) -> Value:
         """Returns the barrier as the dialect's ops take it."""
-        return ptr_as_memref(self.get_ptr(), ir.MemRefType.get((), types.integer(64), memory_space=types.smem()))
+        return barrier_operand(self)
 
     def get_ptr(self) -> Value:
         """Returns the barrier's address."""
@@ -51,7 +51,7 @@ class DialectBarrierRef:
 
     def arrive_expect_tx(self, tx_count: int | Value) -> None:
         """Arrives once, and announces `tx_count` bytes that the phase must also wait for."""
-        arrive_expect_tx(self.as_barrier_memref(), tx_count)
+        arrive_expect_tx(self, tx_count)
 
     def wait(self, orders_tensor_core: bool = False) -> None:
         """Waits for the next phase that this warpgroup has not yet waited for."""

@@ -148,6 +148,8 @@ class Report:
     def _reason(self, site: Site, way: Way, leader: int | None) -> str:
         if way.pinned_because:
             return way.pinned_because
+        if leader is None and len(site.ways) == 1:
+            return "it moves well to and from memory, and nothing asks for another"
         if leader is None:
             return f"it is the cheapest of {len(site.ways)} ways, with its neighbours' costs counted"
         op = self._problem.sites[leader].op

@@ -16,7 +16,7 @@ from mgpu.ir.bindings import Type, Value, gpu, ir, memref
 from mgpu.ir.targets import traced_target
 from mgpu.lang.addresses import SHARED_ALIGNMENT_BYTES
 from mgpu.lang.scalars import index
-from mgpu.lang.trace import launch_shape
+from mgpu.lang.trace import current_trace, launch_shape
 
 _HARDWARE_BARRIERS = 16
 _BUFFERS_LISTED = 24
@@ -92,9 +92,9 @@ class Arena:
         self._buffers: list[tuple[str, int]] = []
         self._path = ""
         self._next_barrier = 1 + launch_shape().warpgroups
-        self._memory = gpu.dynamic_shared_memory(
-            self._shared_type([ir.ShapedType.get_dynamic_size()], types.integer(8))
-        )
+        with current_trace().entry_insertion_point():
+            whole = self._shared_type([ir.ShapedType.get_dynamic_size()], types.integer(8))
+            self._memory = gpu.dynamic_shared_memory(whole)
 
     def allocate(self, tree: Any) -> Any:
         """Returns the pytree with a reference in place of each array, and each other kind allocated."""
