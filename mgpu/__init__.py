@@ -1,6 +1,6 @@
 """A Python DSL for NVIDIA kernels that also run, and are checked, on a CPU."""
 
-from mgpu import dialect, layouts, profiler, tcgen05
+from mgpu import dialect, layouts, profiler, sim, tcgen05
 from mgpu.compiler.assembler import PerformanceWarning
 from mgpu.compiler.pipeline import CompiledKernel, Resources
 from mgpu.compiler.toolchain import ToolchainError
@@ -215,6 +215,7 @@ __all__ = [
     "select",
     "set_max_registers",
     "shfl_bfly",
+    "sim",
     "single_thread",
     "single_thread_predicate",
     "smid",

@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from mgpu.dialect.async_ops import arrive_expect_tx, barrier_operand
-from mgpu.ir import types
-from mgpu.ir.bindings import Value, ir
-from mgpu.ir.values import memref_ptr, ptr_as_memref
+from mgpu.ir.bindings import Value
+from mgpu.ir.values import memref_ptr
 from mgpu.lang.barriers import BarrierRef, before_thread_sync
 from mgpu.lang.scalars import Scalar, all_of, i32
 from mgpu.lang.threads import ThreadSubset, single_thread_predicate, warpgroup_barrier

@@ -58,7 +58,7 @@ def verify(module: Operation) -> None:
     """Runs the verifiers of the dialect's ops, which MLIR's own verifier does not know."""
     for op, _ in walk(module.operation):
         if op.name.startswith("mgpu."):
-            with errors_at(op):
+            with errors_at(op), op.location:
                 if op.name not in DEFINITIONS:
                     raise ValueError(f"The mgpu dialect has no op {op.name}.")
                 DEFINITIONS[op.name].verify(op)

@@ -104,7 +104,9 @@ class Program:
 
     def select(self, x):
         def build(a, b):
-            less = arith.cmpf(arith.CmpFPredicate.OLT, a, b) if x.is_float else arith.cmpi(arith.CmpIPredicate.slt, a, b)
+            less = (
+                arith.cmpf(arith.CmpFPredicate.OLT, a, b) if x.is_float else arith.cmpi(arith.CmpIPredicate.slt, a, b)
+            )
             return arith.select(less, a, mgpu.c(1, a.type))
 
         y = self.partner(x)

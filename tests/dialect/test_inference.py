@@ -162,8 +162,9 @@ def test_masks_atomics_iotas_and_scalars_out_of_tiles():
         tile = dialect.vector_load(x, mask=mask)
         dialect.vector_store(tile, total, atomic="add")
         row_sum = vector.reduction(ir.F32Type.get(), vector.CombiningKind.ADD, vector.extract(tile, [], [5]))
+        element = vector.extract(tile, [], [7, 9])
         with mgpu.single_thread():
-            memref.store(arith.addf(row_sum, vector.extract(tile, [], [7, 9])), out, [])
+            memref.store(arith.addf(row_sum, element), out, [])
 
     kernel = mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), X, np.float32(0), (), inout_shape=X, **TILE_LEVEL)
     out, total = kernel(X, X)
@@ -209,7 +210,10 @@ def test_every_op_prints_a_form_that_parses_back_and_verifies():
         (lambda x, out, s: dialect.async_store(s, out, (0,), (64,)), "2 indices"),
         (lambda x, out, s: dialect.async_load(x, s, s, (0, 0), X.shape), "not a barrier"),
         (lambda x, out, s: dialect.wgmma(dialect.vector_load(x), s, s), "cannot be added"),
-        (lambda x, out, s: dialect.broadcast_in_dim(dialect.vector_load(x).type, dialect.vector_load(x), [1, 0]), "incr"),
+        (
+            lambda x, out, s: dialect.broadcast_in_dim(dialect.vector_load(x).type, dialect.vector_load(x), [1, 0]),
+            "incr",
+        ),
         (lambda x, out, s: vector.interleave(*[dialect.vector_load(x)] * 2), "vector.interleave does not work on"),
     ],
 )

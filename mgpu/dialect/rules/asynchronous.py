@@ -21,7 +21,7 @@ from mgpu.lang.scalars import condition
 from mgpu.lang.threads import warpgroup_barrier
 from mgpu.lang.transforms import TileTransform
 from mgpu.lang.wgmma import wgmma
-from mgpu.layouts import WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_ACC_32BIT
+from mgpu.layouts.named import WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_TF32
 
 
 def by_trial(lower: Callable[[Step], Any]) -> Callable[[Step], MemoryCost]:
@@ -99,7 +99,7 @@ def _wgmma_ways(site: Site, candidates: Candidates) -> Iterable[Way]:
     total, *lhs = site.inputs
     operands = [candidates.pin(WGMMA_LAYOUT, total)]
     for tile in lhs:
-        by_width = {8: WGMMA_LAYOUT_8BIT, 32: WGMMA_LAYOUT_ACC_32BIT}
+        by_width = {8: WGMMA_LAYOUT_8BIT, 32: WGMMA_LAYOUT_TF32}
         operands.append(candidates.pin(by_width.get(types.bitwidth(tile.element_type), WGMMA_LAYOUT), tile))
     return [Way(tuple(operands), (operands[0],), pinned_because="the tensor cores use it")]
 
