@@ -89,7 +89,7 @@ def matrix_move(opcode, count, transposed):
 
 
 def tma(shape, box, start, dtype=np.float16, store=None, **options):
-    """Loads a box into shared memory and returns all of that; or, with `store`, writes or reduces it into the tensor."""
+    """Loads a box and returns all of shared memory; or, with `store`, writes or reduces it into the tensor."""
     array = np.random.default_rng(0).integers(1, 99, shape).astype(dtype)
     steps = options.get("element_strides") or [1] * len(box)
     size = np.prod([-(-extent // step) for extent, step in zip(box, steps, strict=True)]) * array.itemsize

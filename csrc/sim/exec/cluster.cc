@@ -3,7 +3,8 @@
 namespace sim {
 namespace {
 
-constexpr u64 kSliceSteps = 1 << 14;
+// Warps run side by side on hardware, and kernels with harmless races count on that. So turns are short by default.
+constexpr u64 kTurnSteps = 32, kLongestSeededTurn = 1 << 14;
 // Warps that poll in a loop with side effects never fall asleep. After this many failures others get their turn.
 constexpr u64 kPatience = 1 << 12;
 constexpr u64 kStepsBetweenPreemptions = 1 << 22;
@@ -31,7 +32,7 @@ Cluster::Cluster(Grid& grid, u64 index, u64& progress)
       warps.emplace_back(block, block.live_warps++, Mask(low_bits(std::min<u32>(threads - first, kLanes))));
     live_threads += threads;
   }
-  snapshots_.resize(warps.size());
+  spin_watches_.resize(warps.size());
 }
 
 // SplitMix64: unlike the standard distributions, it draws the same numbers everywhere.
@@ -59,7 +60,7 @@ bool Cluster::finish_posted_work(size_t position) {
 }
 
 bool Cluster::finish_some_work() {
-  failed_polls_ = 0;
+  polls_when_last_helped_ = polls_;
   if (finish_posted_work(grid.options.seed && !work_.empty() ? random(work_.size()) : 0)) return true;
   for (Warp& warp : warps)
     for (GroupQueue* queue : warp.queues)
@@ -80,46 +81,38 @@ void Cluster::wake_pollers() {
   for (Warp& warp : warps) warp.wake_pollers();
 }
 
-// Brent's cycle detection on a warp that keeps using up its slices while nothing else happens.
-void Cluster::watch_for_livelock(Warp& warp) {
-  Snapshot& snapshot = snapshots_[warp.agent];
-  if (snapshot.progress != progress_) snapshot = {progress_, 0, 0};
-  if (++snapshot.slices < 64) return;
-  u64 fingerprint = warp.fingerprint();
-  if (fingerprint == snapshot.fingerprint && work_.empty())
-    warp.fault(Kind::livelock, cat(warp.name(),
-                                   " runs in a loop that changes nothing, so it never ends. If it waits "
-                                   "for another thread, read the flag with a volatile or atomic load."));
-  if (std::has_single_bit(snapshot.slices)) snapshot.fingerprint = fingerprint;
-}
-
 // Gives each warp a turn. False if none could run.
 bool Cluster::run_round() {
-  bool seeded = grid.options.seed, ran = false;
+  bool seeded = grid.options.seed, all_spin = true;
   size_t first = seeded ? random(warps.size()) : 0;
   bool backwards = seeded && random(2);
+  Warp* last = nullptr;
   for (size_t i = 0; i < warps.size(); ++i) {
-    Warp& warp = warps[(first + (backwards ? warps.size() - i : i)) % warps.size()];
-    u64 budget = seeded ? kSliceSteps >> random(15) : kSliceSteps;
-    u64 done = warp.alive ? warp.run(budget) : 0;
+    Warp& warp = warps[seeded ? (first + (backwards ? warps.size() - i : i)) % warps.size() : i];
+    u64 done = warp.alive ? warp.run(seeded ? kLongestSeededTurn >> random(15) : kTurnSteps) : 0;
     if (!done) continue;
-    ran = true;
+    last = &warp;
     steps += done, time += done;
-    grid.stop_if_asked(index);
-    if (done >= kSliceSteps && warp.alive) watch_for_livelock(warp);
-    if (steps > grid.options.step_limit)
-      warp.fault(Kind::livelock, cat(warp.name(), " is still running after ", grid.options.step_limit,
-                                     " instructions. Check the loop's exit condition, or raise the step limit."));
+    all_spin &= spin_watches_[warp.agent].sees_cycle(warp, progress_ + polls_);
     if (seeded && random(4) == 0) finish_posted_work(random(work_.size() + 1));
   }
-  return ran;
+  if (!last) return false;
+  grid.stop_if_asked(index);
+  if (all_spin && !finish_some_work())
+    last->fault(Kind::livelock, cat(last->name(),
+                                    " runs in a loop that changes nothing, so it never ends. If it "
+                                    "waits for another thread, read the flag with a volatile or atomic load."));
+  if (steps > grid.options.step_limit)
+    last->fault(Kind::livelock, cat(last->name(), " is still running after ", grid.options.step_limit,
+                                    " instructions. Check the loop's exit condition, or raise the step limit."));
+  return true;
 }
 
 Cluster::State Cluster::run() {
   for (u64 start = steps; live_threads;) {
     if (!run_round()) {
       if (!finish_some_work()) return State::stalled;
-    } else if (failed_polls_ > kPatience || steps - start > kStepsBetweenPreemptions) {
+    } else if (polls_ - polls_when_last_helped_ > kPatience || steps - start > kStepsBetweenPreemptions) {
       finish_some_work();
       return State::preempted;
     }

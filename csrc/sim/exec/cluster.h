@@ -20,6 +20,19 @@ struct Block {
   std::vector<std::function<void(Warp& last)>> on_exit;  // Units' checks for when the last warp exits.
 };
 
+// Notices that a warp's registers and position repeat while nothing else happens.
+class SpinWatch {
+ public:
+  // Called after each of the warp's turns. `events` changes whenever anything happens.
+  bool sees_cycle(const Warp& warp, u64 events);
+
+ private:
+  u64 events_ = 0, turns_ = 0, fingerprint_ = 0;
+  const Instruction* instruction_ = nullptr;
+  int comparisons_left_ = 0;
+  bool cycles_ = false;
+};
+
 class Cluster {
  public:
   enum class State { finished, stalled, preempted };
@@ -33,9 +46,9 @@ class Cluster {
   // schedule picks it. Work with the same non-null `order` finishes in the order of posting.
   void post(Warp& warp, std::function<void()> finish, const void* order = nullptr);
 
-  u64 progress() const { return progress_; }
+  const u64& progress() const { return progress_; }
   void made_progress() { ++progress_; }
-  void poll_failed() { ++failed_polls_; }
+  void poll_failed() { ++polls_; }
   void lanes_exited(Warp& warp, Mask lanes);
 
   Grid& grid;
@@ -45,7 +58,8 @@ class Cluster {
   std::deque<Warp> warps;
   u64 live_threads = 0;
   u64 steps = 0;
-  u64 time = 0;  // In cycles, and in nanoseconds: one for each instruction, plus sleeps.
+  u64 completed_phases = 0;  // Of all its mbarriers.
+  u64 time = 0;              // In cycles, and in nanoseconds: one for each instruction, plus sleeps.
   Attachments attachments;
 
  private:
@@ -59,16 +73,12 @@ class Cluster {
   bool run_round();
   bool finish_posted_work(size_t position);
   bool finish_some_work();
-  void watch_for_livelock(Warp& warp);
 
   u64& progress_;
   u64 random_state_;
   std::deque<Work> work_;
-  u64 failed_polls_ = 0;
-  struct Snapshot {
-    u64 progress = 0, fingerprint = 0, slices = 0;
-  };
-  std::vector<Snapshot> snapshots_;
+  u64 polls_ = 0, polls_when_last_helped_ = 0;  // Failed ones.
+  std::vector<SpinWatch> spin_watches_;
 };
 
 // Throws the fault that says who waits for what.

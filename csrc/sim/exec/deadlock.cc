@@ -1,4 +1,4 @@
-// Says who waits for what when nothing can run.
+// Recognizes kernels that can never end, and says who waits for what.
 #include "sim/exec/cluster.h"
 
 namespace sim {
@@ -34,6 +34,20 @@ void add_waiters(const Warp& warp, std::vector<Waiters>& all) {
 }
 
 }  // namespace
+
+// Brent's method, with few comparisons after each snapshot because a fingerprint reads every register.
+bool SpinWatch::sees_cycle(const Warp& warp, u64 events) {
+  constexpr u64 kFirstSnapshot = 1 << 12;
+  constexpr int kComparisons = 8;
+  if (std::exchange(events_, events) != events) turns_ = comparisons_left_ = cycles_ = false;
+  if (++turns_ >= kFirstSnapshot && std::has_single_bit(turns_)) {
+    fingerprint_ = warp.fingerprint(), instruction_ = warp.instruction, comparisons_left_ = kComparisons;
+  } else if (comparisons_left_ && warp.instruction == instruction_) {
+    --comparisons_left_;
+    cycles_ |= warp.fingerprint() == fingerprint_;
+  }
+  return cycles_;
+}
 
 void report_deadlock(const std::vector<std::unique_ptr<Cluster>>& resident, bool blocks_are_queued) {
   const Program& program = resident.front()->grid.program;

@@ -59,9 +59,9 @@ void Warp::suspend(Mask lanes, Wait wait) {
 
 void Warp::poll_failed(Mask lanes, Wait::Poll kind, std::function<std::string()> describe) {
   cluster.poll_failed();
-  u64 progress = cluster.progress();
-  if (std::exchange(progress_at_last_poll_, progress) != progress) return;
-  suspend(lanes, {[this, progress] { return cluster.progress() != progress; }, std::move(describe), kind});
+  const u64& events = kind == Wait::barrier ? cluster.completed_phases : cluster.progress();
+  if (std::exchange(events_at_last_poll_[kind == Wait::barrier], events) != events) return;
+  suspend(lanes, {[&events, seen = events] { return events != seen; }, std::move(describe), kind});
 }
 
 u64 Warp::now() const { return cluster.time + steps_; }
@@ -152,7 +152,7 @@ void Warp::run_path() {
       if (!in_flight.empty() && !at.asynchronous_registers) in_flight.touch(*this, at);
       at.action->run(*this, lanes);
     }
-    if (at.ends_block && (!paths_.empty() || steps_ >= budget_)) return;
+    if (steps_ >= budget_ || (at.ends_block && !paths_.empty())) return;
   }
 }
 

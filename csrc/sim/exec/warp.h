@@ -154,7 +154,7 @@ class Warp {
   Mask active_ = 0;          // The running path.
   std::vector<Path> paths_;  // All others.
   u64 budget_ = 0, steps_ = 0;
-  u64 progress_at_last_poll_ = ~u64{0};
+  u64 events_at_last_poll_[2] = {~u64{0}, ~u64{0}};
 };
 
 }  // namespace sim

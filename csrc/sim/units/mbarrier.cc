@@ -205,7 +205,7 @@ void MBarrier::check_waits(Warp& warp) {
 void MBarrier::advance(Warp& warp) {
   if (pending || !last_arrival || bytes_expected != bytes_received) return;
   check_waits(warp);
-  ++phase;
+  ++phase, ++warp.cluster.completed_phases;
   pending = expected;
   bytes_expected = bytes_received = 0;
   warp.cluster.made_progress();
