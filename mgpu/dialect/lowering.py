@@ -6,7 +6,8 @@ from typing import Any
 
 from mgpu.dialect import buffers, mixing, tiles
 from mgpu.dialect.buffers import Placed
-from mgpu.dialect.inference import CARRY, Problem
+from mgpu.dialect.problem import Problem
+from mgpu.dialect.register_costs import CARRY
 from mgpu.dialect.rules.rule import Step, Way
 from mgpu.dialect.tiles import Use
 from mgpu.ir.bindings import Operation, Value, ir
@@ -140,7 +141,7 @@ def _flattened(operand: Any) -> list[Value]:
 
 def _maybe_in_flight(problem: Problem) -> set[Value]:
     """Returns the results of asynchronous ops, and the carries that they flow into."""
-    carried_into = collections.defaultdict(list)
+    carried_into: dict[Value, list[Value]] = collections.defaultdict(list)
     for site in (site for site in problem.sites if site.rule is CARRY):
         for use in site.uses:
             carried_into[use.value] += site.definitions

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from mgpu.dialect import buffers, tiles
 from mgpu.dialect.attributes import to_layout_attr
 from mgpu.dialect.candidates import describe, travel_bits
-from mgpu.dialect.inference import CARRY, Problem
+from mgpu.dialect.problem import Problem
+from mgpu.dialect.register_costs import CARRY
 from mgpu.dialect.rules.rule import Site, Way
 from mgpu.ir import locations
 from mgpu.ir.bindings import Operation, ir
@@ -101,7 +102,8 @@ class Report:
 
     def text(self) -> str:
         """Returns, for each source line, the layouts chosen, the reason, the conversions and the bank conflicts."""
-        leaders, by_line = self._leaders(), collections.defaultdict(dict)  # type: ignore[var-annotated]
+        leaders = self._leaders()
+        by_line: dict[locations.SourceLine | None, dict[str, None]] = collections.defaultdict(dict)
         for number, site in enumerate(self._problem.sites):
             by_line[locations.source_line(site.op.location)].update(dict.fromkeys(self._lines(number, leaders)))
         blocks = []

@@ -96,7 +96,7 @@ class _Fragments:
 
     def registers(self, corners: list[tuple[int, int]]) -> list[Value]:
         """Returns PTX operands for the vectors in which thread 0 has these positions."""
-        operands = []
+        operands: list[Value] = []
         for first in itertools.starmap(self.first_slot, corners):
             slots = range(first, first + self._digits.vector_length)
             is_packed = types.bitwidth(self._slots.element_type) < 32

@@ -108,7 +108,8 @@ def _plan(
 ) -> TransferPlan:
     """Makes a plan from each [thread, access]'s offset, sharing the per-thread parts that repeat."""
     numbers: dict[bytes, int] = {}
-    bases, accesses = [], []
+    bases: list[Table] = []
+    accesses = []
     for group, base, offset in zip(slots, (starts - starts[0]).T, starts[0].tolist(), strict=True):
         number = numbers.setdefault(base.tobytes(), len(numbers))
         if number == len(bases):

@@ -75,7 +75,7 @@ def _tiled_layouts(draw: st.DrawFn, shape: Shape, replicas: bool) -> TiledLayout
     used = min(len(halvings), _THREAD_BITS)
     used -= draw(st.integers(0, min(most, used))) if draw(st.booleans()) else 0
     chosen = draw(st.permutations(halvings))[:used]
-    bits = draw(st.permutations([*[Replicated(2)] * (_THREAD_BITS - used), *chosen]))
+    bits: Any = draw(st.permutations([*[Replicated(2)] * (_THREAD_BITS - used), *chosen]))
     spelt = TiledLayout(Tiling(tuple(tiles)), bits[:_WARP_BITS], bits[_WARP_BITS:], vector_dim - len(shape))
     return spelt.canonicalize()
 

@@ -19,8 +19,8 @@ def _pin_all(attributes: Any, tiles: Any, candidates: Candidates) -> tuple[Any, 
 
 def _register_ways(site: Site, candidates: Candidates) -> Iterable[Way]:
     layout = site.op.attributes["layout"]
-    sides = (_pin_all([layout] * len(tiles), tiles, candidates) for tiles in (site.inputs, site.outputs))
-    return [Way(*sides, pinned_because=_BECAUSE)]  # type: ignore[misc]
+    used, defined = (_pin_all([layout] * len(tiles), tiles, candidates) for tiles in (site.inputs, site.outputs))
+    return [Way(used, defined, pinned_because=_BECAUSE)]
 
 
 def _from_registers(step: Step) -> Any:

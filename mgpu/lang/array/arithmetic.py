@@ -107,7 +107,7 @@ class Arithmetic(ArrayCore):
         if typed is None:
             scalar = unify(on_true, on_false)[0]
             typed = self.splat(scalar, (), is_signed=None if isinstance(scalar.type, ir.FloatType) else True)
-        arrays = [self, typed._operand(on_true), typed._operand(on_false)]
+        arrays: list[Any] = [self, typed._operand(on_true), typed._operand(on_false)]
         for array in arrays:
             unreduced.check_distributes("select", array.digits.unreduced_operation)
         ty = typed.mlir_dtype

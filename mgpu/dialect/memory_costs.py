@@ -1,0 +1,100 @@
+"""The memory half of inference: buffers, their storage, and what each op pays to reach them."""
+
+import collections
+import contextlib
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mgpu.dialect import buffers, tiles
+from mgpu.dialect.conflicts import Constraint, Variable
+from mgpu.dialect.problem import Buffer, Problem
+from mgpu.dialect.rules import rule_for
+from mgpu.dialect.rules.rule import MemoryCost, Site, Step
+from mgpu.dialect.solver import Costs
+from mgpu.dialect.tiles import Use
+from mgpu.ir.bindings import func, ir
+from mgpu.lang.context import LaunchContext
+from mgpu.lang.trace import KernelTrace, launch_shape, tracing
+
+
+def add_memory_costs(problem: Problem) -> None:
+    """Adds a variable for each buffer that tile-level ops touch, with the costs of those ops."""
+    _find_buffers(problem)
+    with _sandbox() as ctx:
+        _add_costs(problem, ctx)
+
+
+def _find_buffers(problem: Problem) -> None:
+    for op in problem.ops:
+        if op.name not in buffers.VIEWS or op.name.startswith("mgpu."):
+            for position, operand in enumerate(op.operands):
+                if tiles.is_reference(operand):
+                    problem.accessors[buffers.trace_views(operand)[0]].append(Use(op, position))
+    for root, uses in problem.accessors.items():
+        rules = [(use, rule) for use in uses if (rule := rule_for(use.op.name)) is not None and rule.memory_cost]
+        if not rules or (kind := buffers.kind_of(root)) is None:
+            continue
+        options = kind.options(root, [option for use, rule in rules for option in rule.asks_for(*use)])
+        number = len(problem.variables)
+        problem.buffers[root] = Buffer(number, kind, options)
+        subject = f"the buffer {'x'.join(map(str, root.type.shape))}x{root.type.element_type}"
+        problem.variables.append(Variable(len(options), subject, [str(x) for x in options].__getitem__, kind.fix))
+        only_plain = np.array([0 if option == buffers.PLAIN else math.inf for option in options])
+        inferred = {use for use, _ in rules}
+        for use in uses:
+            if use not in inferred:
+                refusal = "Lane-level code reads and writes a buffer as it is declared."
+                problem.constraints.append(Constraint(Costs((number,), only_plain), use.op, refusal))
+
+
+@contextlib.contextmanager
+def _sandbox() -> Iterator[LaunchContext]:
+    """A throwaway kernel, in which lane-level code can be tried without changing the real one."""
+    module = ir.Module.create()
+    function = func.FuncOp("trial", ([], []), ip=ir.InsertionPoint(module.body))
+    block = function.add_entry_block()
+    try:
+        with tracing(KernelTrace(launch_shape(), block)), ir.InsertionPoint(block):
+            yield LaunchContext(module)
+    finally:
+        function.operation.erase()
+
+
+def _add_costs(problem: Problem, ctx: LaunchContext) -> None:
+    known: dict[Hashable, Any] = {}
+    for number, site in enumerate(problem.sites):
+        if site.rule.memory_cost is None:
+            continue
+        refs = [operand for operand in site.op.operands if tiles.is_reference(operand)]
+        roots = dict.fromkeys(buffers.trace_views(ref)[0] for ref in refs)
+        scope = (number, *(problem.buffers[root].variable for root in roots if root in problem.buffers))
+        key = (id(site.ways), *refs)
+        if key not in known:
+            known[key] = _memory_costs(problem, site, scope, ctx)
+        table, remarks, refusal = known[key]
+        problem.remarks[number] = (scope, remarks)
+        problem.constraints.append(Constraint(Costs(scope, table * site.weight), site.op, refusal))
+
+
+def _memory_costs(problem: Problem, site: Site, scope: tuple[int, ...], ctx: LaunchContext) -> tuple[Any, Any, str]:
+    assert site.rule.memory_cost is not None
+    sizes = [problem.variables[variable].size for variable in scope]
+    table, remarks, refusals = np.full(sizes, math.inf), np.full(sizes, "", object), []
+    for storage in itertools.product(*map(range, sizes[1:])):
+        choice = dict(zip(scope[1:], storage, strict=True))
+        operands = None
+        for option, way in enumerate(site.ways):
+            try:
+                operands = operands or [
+                    problem.place(x, choice) if tiles.is_reference(x) else x for x in site.op.operands
+                ]
+                found: MemoryCost = site.rule.memory_cost(Step(site.op, way, operands, ctx))
+                table[option, *storage], remarks[option, *storage] = found
+            except (ValueError, NotImplementedError) as error:
+                refusals.append(str(error))
+    # The commonest refusal is the one that does not depend on the storage tried.
+    return table, remarks, collections.Counter(refusals).most_common(1)[0][0] if refusals else ""
