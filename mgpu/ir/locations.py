@@ -30,6 +30,17 @@ mlir_globals.register_traceback_file_inclusion(_LIBRARY)
 
 # MLIR's switch for recording lines is process-wide.
 _recording = threading.RLock()
+_create_module = ir.Module.create
+
+
+def _create_module_in_its_context(loc: Any = None) -> Any:
+    with contextlib.nullcontext() if loc is None else loc.context:
+        return _create_module(loc)
+
+
+# While the switch is on, MLIR demands an active context even of a call that is given a location. JAX starts each
+# lowering with such a call, which would fail on every other thread while one traces a kernel.
+ir.Module.create = staticmethod(_create_module_in_its_context)
 
 
 class SourceLine(NamedTuple):

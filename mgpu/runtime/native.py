@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from pathlib import Path
 
 import jax
@@ -9,12 +10,14 @@ import jax
 # The name of the custom call on both platforms. Exported functions store it.
 CALL_TARGET = "mgpu_kernel"
 
-_FOLDER = Path(__file__).parent.parent / "_native"
 _GPU_STAGES = ("instantiate", "initialize", "execute")
 
 
 def _path(name: str) -> Path:
-    return _FOLDER / f"libmgpu_{name}.so"
+    # An editable install keeps the libraries apart from the sources.
+    folders = [Path(__file__).parent.parent, *map(Path, sys.modules["mgpu"].__path__)]
+    paths = [folder / "_native" / f"libmgpu_{name}.so" for folder in folders]
+    return next((path for path in paths if path.exists()), paths[0])
 
 
 @functools.cache

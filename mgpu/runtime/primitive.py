@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import jax
-from jax._src import effects
+from jax._src import effects, util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -26,6 +26,9 @@ for _allowed in (
     effects.custom_derivatives_allowed_effects,
 ):
     _allowed.add_type(_RunsAnyway)
+
+# Otherwise JAX's caches would keep a kernel's IR and code alive after its function is dropped.
+util.weakref_cache_key_types.add(TracedKernel)
 
 # Operands are the inputs, then the in-outs. Results are `kernel.results`.
 kernel_p = Primitive("mgpu_kernel")

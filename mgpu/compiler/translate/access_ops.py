@@ -17,8 +17,20 @@ _LLVM_ATOMICS = (
     *("uinc_wrap", "udec_wrap", "usub_cond", "usub_sat", "fmaximum", "fminimum"),
 )
 _MEMREF_ATOMICS = {
-    0: "fadd", 1: "add", 2: "and", 3: "xchg", 4: "fmaximum", 5: "fmax", 6: "max", 7: "umax",
-    8: "fminimum", 9: "fmin", 10: "min", 11: "umin", 14: "or", 15: "xor",
+    0: "fadd",
+    1: "add",
+    2: "and",
+    3: "xchg",
+    4: "fmaximum",
+    5: "fmax",
+    6: "max",
+    7: "umax",
+    8: "fminimum",
+    9: "fmin",
+    10: "min",
+    11: "umin",
+    14: "or",
+    15: "xor",
 }
 _SCOPES = ("singlethread", "block", "cluster", "device")
 

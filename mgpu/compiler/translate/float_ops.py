@@ -8,15 +8,22 @@ import numpy as np
 from mgpu.compiler.translate import narrow_floats
 from mgpu.compiler.translate.builder import PURE, RULES, Builder, Rule, keyword, rule
 from mgpu.compiler.translate.llvm_types import Val, like, literal, overload, scalar_bits, scalar_of
+from mgpu.ir import targets
 from mgpu.ir.bindings import Attribute, Operation
 
 _INSTRUCTIONS = {
-    "arith.addf": "fadd", "arith.subf": "fsub", "arith.mulf": "fmul", "arith.divf": "fdiv",
+    "arith.addf": "fadd",
+    "arith.subf": "fsub",
+    "arith.mulf": "fmul",
+    "arith.divf": "fdiv",
     **{f"llvm.{opcode}": opcode for opcode in ("fadd", "fsub", "fmul", "fdiv")},
 }
 # Only intrinsics that NVPTX can select for every float type: any other would end the process.
 _INTRINSICS = {
-    "arith.maximumf": "maximum", "arith.minimumf": "minimum", "arith.maxnumf": "maxnum", "arith.minnumf": "minnum",
+    "arith.maximumf": "maximum",
+    "arith.minimumf": "minimum",
+    "arith.maxnumf": "maxnum",
+    "arith.minnumf": "minnum",
     "math.absf": "fabs",
     **{f"math.{name}": name for name in ("ceil", "floor", "trunc", "roundeven", "copysign", "fma")},
     **{f"llvm.intr.{name}": name for name in ("maximum", "minimum", "maxnum", "minnum", "fabs", "copysign", "fma")},
@@ -25,6 +32,7 @@ _INTRINSICS = {
 }
 _PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()  # noqa: SIM905
 _ROUNDINGS = ("rn", "rm", "rp", "rz")
+_TO_BFLOAT = ("float", "rz")  # The one directed conversion to bf16 that every target has.
 _CONSTRAINTS = {"half": "h", "bfloat": "h", "float": "f", "double": "d"}
 
 
@@ -168,9 +176,6 @@ def _convert(b: Builder, op: Operation, x: Val) -> Val:
     return b.each_element(_scalar_ptx(b, f"cvt.{rounding}.{overload(result)}.{overload(source)}", result, source, 1), x)
 
 
-_TO_BFLOAT = ("float", "rz")  # The one directed conversion to bf16 that every target has.
-
-
 @rule("arith.scaling_extf", "arith.scaling_truncf")
 def _convert_scaled(b: Builder, op: Operation, x: Val, scale: Val) -> Val:
     if keyword(op.operands[1].type).rpartition("x")[2] != "f8E8M0FNU":
@@ -192,4 +197,16 @@ def _from_integer(b: Builder, op: Operation, x: Val) -> Val:
     opcode, ty = op.name.partition(".")[2], b.type(op.result.type)
     if scalar_bits(ty) < 16:  # Any integer that f32 rounds is past the range of these types.
         return narrow_floats.narrow(b, b.cast(opcode, x, like(ty, "float")), op.result)
+    if scalar_of(ty) == "bfloat" and 24 < scalar_bits(x.ty) <= 64 and not targets.has("bf16 arithmetic"):
+        return b.cast("fptrunc", b.each_element(functools.partial(_round_to_odd, b, opcode[0]), x), ty)
     return b.cast(opcode, x, ty)
+
+
+def _round_to_odd(b: Builder, sign: str, x: Val) -> Val:
+    """Converts an integer to f32 so that a second rounding gives what one alone would. LLVM's own rounds twice."""
+    wide = b.resize(x, "i64", "sext" if sign == "s" else "zext")
+    truncated = b.asm("float", f"cvt.rz.f32.{sign}64 $0, $1;", "=f,l", wide, effects=PURE)
+    inexact = b.compare("icmp ne", b.cast(f"fpto{sign}i", truncated, "i64"), wide)
+    return b.cast(
+        "bitcast", b.binary("or", b.cast("bitcast", truncated, "i32"), b.cast("zext", inexact, "i32")), "float"
+    )

@@ -11,8 +11,15 @@ from mgpu.ir import ptx
 from mgpu.ir.bindings import Operation, llvm
 
 _REGISTERS = {
-    "b": "i1", "c": "i16", "h": "i16", "r": "i32", "l": "i64", "N": "i64", "q": "i128",
-    "f": "float", "d": "double",
+    "b": "i1",
+    "c": "i16",
+    "h": "i16",
+    "r": "i32",
+    "l": "i64",
+    "N": "i64",
+    "q": "i128",
+    "f": "float",
+    "d": "double",
 }
 _IMMEDIATES = ("n", "i")
 _REFERENCE = re.compile(r"\$(?:(\d+)|\{(\d+)\}|(\$|\{:uid\}))?")

@@ -7,21 +7,33 @@ from mgpu.compiler.translate.llvm_types import Val, like, literal, scalar_bits
 from mgpu.ir.bindings import Attribute, Operation
 
 _INSTRUCTIONS = {
-    "arith.divsi": "sdiv", "arith.divui": "udiv", "arith.remsi": "srem", "arith.remui": "urem",
-    "arith.andi": "and", "arith.ori": "or", "arith.xori": "xor", "arith.shrsi": "ashr", "arith.shrui": "lshr",
+    "arith.divsi": "sdiv",
+    "arith.divui": "udiv",
+    "arith.remsi": "srem",
+    "arith.remui": "urem",
+    "arith.andi": "and",
+    "arith.ori": "or",
+    "arith.xori": "xor",
+    "arith.shrsi": "ashr",
+    "arith.shrui": "lshr",
     **{f"llvm.{opcode}": opcode for opcode in ("add", "sub", "mul", "sdiv", "udiv", "srem", "urem")},
     **{f"llvm.{opcode}": opcode for opcode in ("and", "or", "xor", "shl", "ashr", "lshr")},
 }
 _WRAPPING = {"arith.addi": "add", "arith.subi": "sub", "arith.muli": "mul", "arith.shli": "shl"}
 _INTRINSICS = {
-    "arith.maxsi": "smax", "arith.maxui": "umax", "arith.minsi": "smin", "arith.minui": "umin",
+    "arith.maxsi": "smax",
+    "arith.maxui": "umax",
+    "arith.minsi": "smin",
+    "arith.minui": "umin",
     "math.ctpop": "ctpop",
     **{f"llvm.intr.{name}": name for name in ("smax", "umax", "smin", "umin", "ctpop", "bitreverse", "fshl", "fshr")},
     **{f"llvm.intr.{name}.sat": f"{name}.sat" for name in ("sadd", "uadd", "ssub", "usub")},
 }
 # These take a flag that would make the result for zero, or for the least integer, poison.
 _TOTAL_INTRINSICS = {
-    "math.absi": "abs", "math.ctlz": "ctlz", "math.cttz": "cttz",
+    "math.absi": "abs",
+    "math.ctlz": "ctlz",
+    "math.cttz": "cttz",
     **{f"llvm.intr.{name}": name for name in ("abs", "ctlz", "cttz")},
 }
 _RESIZES = {

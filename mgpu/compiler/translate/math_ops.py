@@ -17,7 +17,10 @@ _SHARED_NAMES = (
 _FUNCTIONS = {
     **{f"{dialect}.{name}": name for dialect in ("math", "llvm.intr") for name in _SHARED_NAMES},
     **{f"math.{name}": name for name in ("expm1", "log1p", "rsqrt", "cbrt", "erf", "erfc", "asinh", "acosh", "atanh")},
-    "math.powf": "pow", "llvm.intr.pow": "pow", "arith.remf": "fmod", "llvm.frem": "fmod",
+    "math.powf": "pow",
+    "llvm.intr.pow": "pow",
+    "arith.remf": "fmod",
+    "llvm.frem": "fmod",
 }
 # The instruction, and the factors that scale its operand and its result.
 _APPROXIMATIONS = {

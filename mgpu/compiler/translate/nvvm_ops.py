@@ -13,8 +13,12 @@ from mgpu.ir.bindings import Operation, ir
 _CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
 # Where MLIR's name for an enum's case is not PTX's.
 _SPELLINGS = {
-    "increase": "inc", "decrease": "dec", "load": "ld", "store": "st",
-    "before": "before_thread_sync", "after": "after_thread_sync",
+    "increase": "inc",
+    "decrease": "dec",
+    "load": "ld",
+    "store": "st",
+    "before": "before_thread_sync",
+    "after": "after_thread_sync",
 }
 _CHANGING_REGISTERS = ("smid", "nsmid", "warpid", "nwarpid", "clock", "clock64", "globaltimer", "globaltimer.lo")
 _LANE_MASKS = ("eq", "le", "lt", "ge", "gt")

@@ -14,8 +14,14 @@ from mgpu.ir.bindings import Operation
 
 _REDUCING_INSTRUCTIONS = ("add", "mul", "and", "or", "xor")
 _REDUCING_INTRINSICS = {
-    "minui": "umin", "minsi": "smin", "maxui": "umax", "maxsi": "smax",
-    "minnumf": "minnum", "maxnumf": "maxnum", "minimumf": "minimum", "maximumf": "maximum",
+    "minui": "umin",
+    "minsi": "smin",
+    "maxui": "umax",
+    "maxsi": "smax",
+    "minnumf": "minnum",
+    "maxnumf": "maxnum",
+    "minimumf": "minimum",
+    "maximumf": "maximum",
 }
 
 

@@ -1,0 +1,157 @@
+import concurrent.futures
+import functools
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mgpu
+from mgpu.ir import targets
+from mgpu.runtime import devices
+
+X = np.arange(128, dtype=np.float32)
+simulator_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="A GPU runs only its own target.")
+
+
+def kernel(body, inputs, outputs, **options):
+    return mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), inputs, outputs, (), **options)
+
+
+def load(ref):
+    return mgpu.FragmentedArray.load_strided(ref)
+
+
+def adder(amount=1.0, **options):
+    return kernel(lambda ctx, x, out, _: (load(x) + amount).store_untiled(out), X, X, **options)
+
+
+def capability_kernel():
+    def body(ctx, x, out, _):
+        (load(x) * 0.0 + float(targets.traced_target().capability[0])).store_untiled(out)
+
+    return kernel(body, X, X)
+
+
+def test_pytrees_and_in_outs():
+    def body(ctx, pair, total, out, _):
+        (load(pair["a"]) - load(pair["b"])).store_untiled(out["difference"])
+        (load(total) + load(pair["a"])).store_untiled(total)
+
+    total = jnp.ones(128)
+    out, new_total = kernel(body, {"a": X, "b": X}, {"difference": X}, inout_shape=X)({"a": 3 * X, "b": X}, total)
+    np.testing.assert_array_equal(out["difference"], 2 * X)
+    np.testing.assert_array_equal(new_total, 3 * X + 1)
+    np.testing.assert_array_equal(total, 1)  # The caller's array is not written.
+
+
+def test_a_tuple_of_one_output_stays_a_tuple():
+    (result,) = kernel(lambda ctx, x, out, _: load(x).store_untiled(out), X, (X,))(X)
+    np.testing.assert_array_equal(result, X)
+
+
+@pytest.mark.parametrize(
+    "arguments, error, message",
+    [
+        ((), TypeError, "takes 1 arguments .* got 0"),
+        ((X[:64],), ValueError, r"must be float32\[128\], but is float32\[64\]"),
+        ((X.astype(np.int32),), TypeError, r"but is int32\[128\].*astype"),
+        (([X],), TypeError, "structure"),
+    ],
+)
+def test_wrong_arguments(arguments, error, message):
+    with pytest.raises(error, match=rf"^\S*test_kernels.py:\d+: .*{message}"):
+        adder()(*arguments)
+
+
+def test_64_bit_arrays_need_x64():
+    wide = X.astype(np.float64)
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        kernel(lambda ctx, x, out, _: load(x).store_untiled(out), wide, wide)(wide)
+
+
+def test_inside_jax_control_flow_and_without_jit():
+    add = adder()
+    np.testing.assert_array_equal(jax.lax.fori_loop(0, 5, lambda i, x: add(x) * 1, X), X + 5)
+    with jax.disable_jit():
+        np.testing.assert_array_equal(add(X), X + 1)
+
+
+def test_transformations_without_a_rule():
+    add = adder()
+    with pytest.raises(NotImplementedError, match="custom_vjp"):
+        jax.grad(lambda x: add(x).sum())(X)
+    with pytest.raises(NotImplementedError, match="vmap"):
+        jax.vmap(add)(X[None])
+    np.testing.assert_array_equal(jax.vmap(lambda s: add(X) * s)(np.ones(2))[1], X + 1)
+    assert jax.grad(lambda s: (add(X) * s).sum())(1.0) == (X + 1).sum()
+
+
+@simulator_only
+def test_target_is_part_of_jits_key():
+    inner = capability_kernel()
+    outer = jax.jit(lambda x: inner(x)[0])
+    assert outer(X) == 9
+    with mgpu.target("sm_100a"):
+        assert outer(X) == 10 and mgpu.current_target().multiprocessors == 148
+    assert outer(X) == 9
+
+
+@simulator_only
+def test_target_from_the_environment(monkeypatch):
+    monkeypatch.setenv("MGPU_TARGET", "sm_80")
+    assert capability_kernel()(X)[0] == 8
+    monkeypatch.setenv("MGPU_TARGET", "sm_90")
+    with pytest.raises(ValueError, match=r"MGPU_TARGET is 'sm_90'.*sm_90a"):
+        adder()
+
+
+class FakeGpu:
+    device_kind, core_count, shared_memory_per_block_optin = "Some GPU", 46, 99 * 1024
+
+    def __init__(self, capability):
+        self.compute_capability = capability
+
+
+def test_target_of_a_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "gpu_in_use", lambda: FakeGpu("8.6"))
+    target = mgpu.current_target()
+    assert (target.name, target.multiprocessors, target.shared_memory_bytes) == ("sm_80", 46, 99 * 1024)
+    monkeypatch.setattr(devices, "gpu_in_use", lambda: FakeGpu("7.0"))
+    with pytest.raises(NotImplementedError, match=r"Some GPU.*JAX_PLATFORMS=cpu"):
+        mgpu.current_target()
+
+
+def test_compile_lists_each_call_in_order():
+    first, second = adder(kernel_name="first"), adder(2.0, kernel_name="second")
+
+    def function(x):
+        return first(jax.lax.cond(x[0] > 0, second, lambda y: y, first(x)))
+
+    compiled = mgpu.compile(function, jax.ShapeDtypeStruct(X.shape, X.dtype), target="sm_103a")
+    assert [(k.name, k.target) for k in compiled] == [(f"mgpu_{n}", "sm_103a") for n in ("first", "second", "first")]
+    assert mgpu.compile(jnp.sin, X) == ()
+
+
+def test_threads_trace_and_call_at_once():
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda amount: adder(float(amount))(X)[0], range(12)))
+    assert results == list(range(12))
+
+
+def test_a_dropped_kernel_is_freed():
+    body = functools.partial(lambda ctx, x, out, _: load(x).store_untiled(out))
+    copy = kernel(body, X, X)
+    copy(X).block_until_ready()
+    references = [weakref.ref(body), weakref.ref(mgpu.compile(copy, X)[0])]
+    del body, copy
+    gc.collect()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_lowering_for_a_gpu_needs_none():
+    text = adder().trace(X).lower(lowering_platforms=("cuda",)).as_text()
+    assert "@mgpu_kernel" in text and "\\7FELF" in text

@@ -1,0 +1,65 @@
+"""The launch description is a stored format: the handlers must refuse what they cannot trust."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import mgpu
+from mgpu.runtime import native, payload
+
+X = np.arange(128, dtype=np.float32)
+WAIVED = [jax.export.DisabledSafetyCheck.custom_call(native.CALL_TARGET)]
+
+
+def doubler():
+    def body(ctx, x, out, _):
+        (mgpu.FragmentedArray.load_strided(x) * 2.0).store_untiled(out)
+
+    return mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), X, X, ())
+
+
+def call_with(words):
+    (compiled,) = mgpu.compile(doubler(), X)
+    code = compiled.ptx.encode() if jax.default_backend() == "cpu" else compiled.cubin
+    launch = np.array(words, np.int64)
+    return np.asarray(jax.ffi.ffi_call(native.CALL_TARGET, X)(X, launch=launch, entry=compiled.name, code=code))
+
+
+def version_1():
+    major, minor = mgpu.current_target().capability
+    return [1, 10 * major + minor, 1, 1, 1, 128, 1, 1, 1, 1, 1, 0, 2, 0, 512, 2, 512, 0]
+
+
+def test_version_1_still_runs():
+    np.testing.assert_array_equal(call_with(version_1()), 2 * X)
+
+
+@pytest.mark.parametrize(
+    "position, word, message",
+    [
+        (0, payload.FORMAT_VERSION + 1, "Install the release of mgpu that exported it"),
+        (3, 65536, "the grid cannot be 65536"),
+        (8, 2, "the cluster does not divide the grid"),
+        (13, 9, "the buffer role cannot be 9"),
+        (14, 4096, "has 512 bytes, not 4096"),
+        (17, 1, "ends before the tensor map's buffer"),
+    ],
+)
+def test_damage_is_named(position, word, message):
+    words = version_1()
+    words[position] = word
+    with pytest.raises(Exception, match=message):
+        call_with(words)
+
+
+def test_exported_kernel_runs_in_a_process_that_only_imports_mgpu():
+    pytest.importorskip("flatbuffers")
+    stored = jax.export.export(doubler(), disabled_checks=WAIVED)(X).serialize()
+    script = (
+        "import sys, jax, mgpu; f = jax.export.deserialize(bytearray(sys.stdin.buffer.read()));"
+        "print(f.call(jax.numpy.ones(128)).sum())"
+    )
+    assert float(subprocess.check_output([sys.executable, "-c", script], input=bytes(stored))) == 256
