@@ -31,7 +31,7 @@ def target(name: str) -> Iterator[None]:
 
 def gpu_in_use() -> Any | None:
     """Returns the NVIDIA GPU that JAX computes on by default, or None if kernels go to the simulator."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return device if device.platform in ("gpu", "cuda") else None

@@ -77,10 +77,11 @@ def _checked_operands(spec: KernelSpec, arguments: tuple[Any, ...]) -> list[Any]
             f"but got {len(arguments)}."
         )
     for position, (argument, wanted) in enumerate(zip(arguments, expected, strict=True)):
-        if jax.tree.structure(argument) != jax.tree.structure(wanted):
+        structure: object = jax.tree.structure(argument)
+        if structure != jax.tree.structure(wanted):
             raise TypeError(
                 f"Argument {position} of the kernel {spec.name} must have the structure {jax.tree.structure(wanted)}, "
-                f"but has {jax.tree.structure(argument)}."
+                f"but has {structure}."
             )
         for (path, array), shape in zip(jax.tree.leaves_with_path(argument), jax.tree.leaves(wanted), strict=True):
             _check_array(f"Argument {position}{jax.tree_util.keystr(path)} of the kernel {spec.name}", array, shape)

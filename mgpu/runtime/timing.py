@@ -71,7 +71,7 @@ def measure(f: Callable[..., Any], *, aggregate: bool = True, iterations: int = 
     """Returns a function that calls `f`, and returns its result and the milliseconds that the GPU worked for it.
 
     That is the sum over its kernels, memsets and copies within the device, or without `aggregate` a list of
-    `(name, milliseconds)`. With several `iterations` it is a list of those, and None if nothing ran. One more call comes
-    first, to warm up. Without a GPU the time is the wall time of the call, and a warning says so.
+    `(name, milliseconds)`. With several `iterations` it is a list of those, and None if nothing ran. One more call
+    comes first, to warm up. Without a GPU the time is the wall time of the call, and a warning says so.
     """
     return Cupti(finalize=False).measure(f, aggregate=aggregate, iterations=iterations)
