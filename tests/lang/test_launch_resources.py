@@ -30,7 +30,9 @@ def test_bad_launch_shapes_are_refused(options, message):
 
 def test_too_much_shared_memory_lists_each_buffer_and_the_limit():
     scratch = {"keys": array((200, 256)), "values": array((100, 256)), "ready": mgpu.Barrier(1)}
-    with pytest.raises(ValueError, match=r"(?s)limit on sm_90a is 232,448.*204,800 .*'keys'.*102,400 .*'values'.*Barrier"):
+    with pytest.raises(
+        ValueError, match=r"(?s)limit on sm_90a is 232,448.*204,800 .*'keys'.*102,400 .*'values'.*Barrier"
+    ):
         with mgpu.target("sm_90a"):
             build(nothing, scratch=scratch)
     with mgpu.artificial_shared_memory_limit(1000), pytest.raises(ValueError, match="is 1,000"):
@@ -103,7 +105,7 @@ def test_workspace_and_semaphores_start_every_launch_at_zero():
 
 
 def test_other_gpus_are_refused_by_name():
-    with pytest.raises(NotImplementedError, match="ctx.to_remote reaches another GPU"):
+    with pytest.raises(NotImplementedError, match="to_remote reaches another GPU"):
         build(lambda ctx, x, _: ctx.to_remote(x, 1), (array((4,)),))
 
 

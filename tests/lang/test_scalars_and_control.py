@@ -6,7 +6,10 @@ from one_kernel import array, build, run
 
 import mgpu
 
-OPERATORS = [getattr(operator, name) for name in "add sub mul floordiv mod and_ or_ xor lt le gt ge eq ne".split()]
+OPERATORS = [
+    getattr(operator, name)
+    for name in ["add", "sub", "mul", "floordiv", "mod", "and_", "or_", "xor", "lt", "le", "gt", "ge", "eq", "ne"]
+]
 
 
 def test_integer_operators_agree_with_python():
@@ -33,7 +36,9 @@ def test_floats_and_conversions():
         mgpu.memref_store(mgpu.select(x < 0, -x, mgpu.minimum(x * 2 + 1, 9.5)), out, thread)
 
     x = (np.arange(128) - 64) / 4
-    np.testing.assert_array_equal(run(body, (), array((128,), np.float32)), np.where(x < 0, -x, np.minimum(2 * x + 1, 9.5)))
+    np.testing.assert_array_equal(
+        run(body, (), array((128,), np.float32)), np.where(x < 0, -x, np.minimum(2 * x + 1, 9.5))
+    )
 
 
 def test_a_python_if_on_a_kernel_value_names_the_line_and_the_fix():
@@ -118,5 +123,5 @@ def test_printed_text_stays_text():
         mgpu.debug_print('100%s "{{}}" {} {}', mgpu.thread_idx(), "%n")
 
     assert b'100%%s "{}" %lld %%n\n' in mgpu.compile(build(body))[0].cubin
-    with pytest.raises(ValueError, match="one plain {} for each"):
+    with pytest.raises(ValueError, match=r"one plain \{\} for each"):
         build(lambda ctx, _: mgpu.debug_print("{} {}", 1))

@@ -23,13 +23,17 @@ def load(x, expected, prepare=lambda ref: ref, gmem_slice=lambda: (), cluster=1,
         ctx.async_copy(src_ref=prepare(x), dst_ref=tile, gmem_slice=gmem_slice(), barrier=barrier, **options)
         barrier.wait()
         flat = mgpu.memref_reshape(tile, (expected.size,))
-        ctx.async_copy(src_ref=flat, dst_ref=out, gmem_slice=mgpu.block_idx(), oob_mode=mgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+        ctx.async_copy(
+            src_ref=flat, dst_ref=out, gmem_slice=mgpu.block_idx(), oob_mode=mgpu.OOBFillMode.PROMISE_IN_BOUNDS
+        )
 
     out = array((2 * cluster, expected.size), x.dtype)
     result = run(body, (x,), out, (expected, mgpu.Barrier(1)), blocks=2 * cluster, cluster=(cluster, 1, 1))
     per_chunk = 128 // mgpu.ir.types.dtype_bitwidth(x.dtype)
     chunk = np.arange(expected.size // per_chunk)
-    unswizzled = result.reshape(len(result), -1, per_chunk)[:, chunk ^ chunk // 8 % ((options.get("swizzle") or 16) // 16)]
+    unswizzled = result.reshape(len(result), -1, per_chunk)[
+        :, chunk ^ chunk // 8 % ((options.get("swizzle") or 16) // 16)
+    ]
     for block in unswizzled:
         np.testing.assert_array_equal(block.reshape(expected.shape), expected)
 
@@ -169,5 +173,5 @@ def test_impossible_copies_are_refused(shape, tile, options, message):
 
 
 def test_tma_on_ampere_points_to_cp_async():
-    with mgpu.target("sm_80"), pytest.raises(NotImplementedError, match="needs sm_90a.*CP_ASYNC"):
+    with mgpu.target("sm_80"), pytest.raises(NotImplementedError, match=r"needs sm_90a.*CP_ASYNC"):
         build(lambda ctx, x, tile: ctx.async_copy(src_ref=tile, dst_ref=x), (array((32,)),), (), array((32,)))

@@ -12,7 +12,10 @@ def multiply(m, n, dtype, swizzle=128, a_is="k-major", b_is="k-major", acc_dtype
     k, tiling, signed = max(2 * width, 32), (8, width), mgpu.is_signed(dtype)
     rng, low = np.random.default_rng(0), 0 if signed is False else -3
     a, b, c = (rng.integers(low, 200 if signed is False else 4, shape) for shape in ((m, k), (k, n), (m, n)))
-    stored = [(a.T if a_is == "transposed" else a).astype(dtype), (b.T if b_is == "k-major" else b).astype(b_dtype or dtype)]
+    stored = [
+        (a.T if a_is == "transposed" else a).astype(dtype),
+        (b.T if b_is == "k-major" else b).astype(b_dtype or dtype),
+    ]
 
     def body(ctx, a_ref, b_ref, c_ref, out, scratch):
         (lhs, rhs), barrier = scratch
@@ -40,7 +43,9 @@ def multiply(m, n, dtype, swizzle=128, a_is="k-major", b_is="k-major", acc_dtype
 
 
 @pytest.mark.parametrize("swizzle", [16, 32, 64, 128])
-@pytest.mark.parametrize("a_is, b_is", [("k-major", "transposed"), ("transposed", "k-major"), ("registers", "transposed")])
+@pytest.mark.parametrize(
+    "a_is, b_is", [("k-major", "transposed"), ("transposed", "k-major"), ("registers", "transposed")]
+)
 def test_every_swizzle_and_transposition(swizzle, a_is, b_is):
     multiply(128, 128, jnp.bfloat16, swizzle, a_is, b_is)
 
@@ -104,4 +109,7 @@ def test_impossible_products_are_refused(a, b, dtype, rows, message):
 
 def test_wgmma_on_blackwell_is_refused():
     with mgpu.target("sm_100a"), pytest.raises(NotImplementedError, match="wgmma needs sm_90a"):
-        build(lambda ctx, tile: mgpu.wgmma(mgpu.WGMMAAccumulator.zero(64, 64), tile, tile), scratch=array((64, 64), "float16"))
+        build(
+            lambda ctx, tile: mgpu.wgmma(mgpu.WGMMAAccumulator.zero(64, 64), tile, tile),
+            scratch=array((64, 64), "float16"),
+        )

@@ -123,7 +123,8 @@ def region_of(
         reach = sum((digit.size - 1) * digit.step for digit in digits if digit.dim == dim)
         if reach >= lengths[dim] and not promised_in_bounds:
             dims[dim] = dataclasses.replace(dims[dim], in_bounds=False)
-    digits = sorted(digits[::-1], key=lambda digit: digit.smem_bits)
+    digits.reverse()
+    digits.sort(key=lambda digit: digit.smem_bits)
     return Region(gmem_ref, bits, tuple(dims), tuple(digits), smem_divisor=smem_divisor)
 
 
