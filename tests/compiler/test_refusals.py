@@ -33,6 +33,7 @@ REFUSED = [
         ValueError,
         "ptxas refuses.*frobnicate",
     ),
+    (lambda x: arith.sitofp(ir.F32Type.get(), llvm.mlir_undef(types.integer(128))), NotImplementedError, "64 bits"),
     (lambda x: gpu.printf("%d %d", i32(1)), ValueError, "2 conversions for 1 arguments"),
     (lambda x: gpu.printf("%s", i32(1)), TypeError, "with `%s`"),
     (

@@ -32,7 +32,7 @@ _MEMREF_ATOMICS = {
     14: "or",
     15: "xor",
 }
-_SCOPES = ("singlethread", "block", "cluster", "device")
+_SCOPES = ("block", "cluster", "device")
 
 
 def _alignment(op: Operation) -> int | None:
@@ -186,5 +186,4 @@ def _compare_and_swap(b: Builder, op: Operation, address: Val, expected: Val, va
 
 @rule("llvm.fence")
 def _fence(b: Builder, op: Operation) -> None:
-    if "singlethread" not in (scope := _scope(op)):
-        b.do(f"fence{scope} {_ORDERINGS[op.attributes['ordering'].value]}")
+    b.do(f"fence{_scope(op)} {_ORDERINGS[op.attributes['ordering'].value]}")

@@ -187,17 +187,24 @@ def _convert_scaled(b: Builder, op: Operation, x: Val, scale: Val) -> Val:
     return narrow_floats.narrow(b, scaled, op.result) if scalar_bits(ty) < 16 else convert_float(b, scaled, ty)
 
 
+def _convertible(integer: str) -> str:
+    if scalar_bits(integer) > 64:
+        raise NotImplementedError("Floats convert to and from integers of at most 64 bits. Go through i64.")
+    return integer
+
+
 @rule("arith.fptosi", "arith.fptoui", "llvm.fptosi", "llvm.fptoui")
 def _to_integer(b: Builder, op: Operation, x: Val) -> Val:
-    return b.cast(op.name.partition(".")[2], wide_operand(b, op, x), b.type(op.result.type))
+    return b.cast(op.name.partition(".")[2], wide_operand(b, op, x), _convertible(b.type(op.result.type)))
 
 
 @rule("arith.sitofp", "arith.uitofp", "llvm.sitofp", "llvm.uitofp")
 def _from_integer(b: Builder, op: Operation, x: Val) -> Val:
     opcode, ty = op.name.partition(".")[2], b.type(op.result.type)
+    bits = scalar_bits(_convertible(x.ty))
     if scalar_bits(ty) < 16:  # Any integer that f32 rounds is past the range of these types.
         return narrow_floats.narrow(b, b.cast(opcode, x, like(ty, "float")), op.result)
-    if scalar_of(ty) == "bfloat" and 24 < scalar_bits(x.ty) <= 64 and not targets.has("bf16 arithmetic"):
+    if scalar_of(ty) == "bfloat" and bits > 24 and not targets.has("bf16 arithmetic"):
         return b.cast("fptrunc", b.each_element(functools.partial(_round_to_odd, b, opcode[0]), x), ty)
     return b.cast(opcode, x, ty)
 
