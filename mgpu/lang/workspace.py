@@ -57,7 +57,7 @@ class SemaphoreRef:
         value: Value | int = 1,
         predicate: Value | None = None,
         relaxed: bool = False,
-        memory_scope: _MemoryScope = "gpu",
+        memory_scope: _MemoryScope = "sys",
     ) -> None:
         """Adds `value` from each thread where `predicate` holds.
 
@@ -73,7 +73,7 @@ class SemaphoreRef:
         *,
         decrement: bool = True,
         scope: ThreadSubset = ThreadSubset.WARPGROUP,
-        memory_scope: _MemoryScope = "gpu",
+        memory_scope: _MemoryScope = "sys",
     ) -> None:
         """Waits until the counter reaches `value`, and takes that much off it. All the threads of `scope` call it."""
         address, wanted, order = self._address(), i32(value), f"acquire.{_checked_scope(memory_scope)}.global"
