@@ -111,6 +111,7 @@ std::string Policy::conclude(const Report& report) const {
 void begin_recording(const Options& options) {
   std::lock_guard lock(recorder.mutex);
   ++recorder.count;
+  recorder.reports.clear();
   recorder.options = options;
 }
 

@@ -23,14 +23,17 @@ def _record(fn: Callable[..., Any], args: tuple[Any, ...], options: native.Optio
     args = jax.block_until_ready(jax.tree.map(own_copy, args))
     outputs, failure = None, None
     with _recording, jax.default_device(cpu):
-        native.begin_recording(options)
         try:
-            outputs = jax.block_until_ready(fn(*args))
-            jax.effects_barrier()
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            failure = error
-        finally:
+            native.begin_recording(options)
+            try:
+                outputs = jax.block_until_ready(fn(*args))
+                jax.effects_barrier()
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                failure = error
             records = native.end_recording()
+        except BaseException:  # Ctrl-C arrives just after the error of the launch that it stopped.
+            native.end_recording()
+            raise
     if failure and not any(finding["fatal"] for record in records for finding in record["findings"]):
         raise failure
     return outputs, records

@@ -237,8 +237,19 @@ void decode_commit(Decoder& d) {
 
 void decode_wait(Decoder& d) {
   d.run([only_reads = d.flag("read"), pending = d.immediate(0)](Warp& warp, Mask lanes) {
-    warp.unit<StoreReads>().queue.wait(warp, lanes, pending);
-    if (!only_reads) warp.unit<StoreWrites>().queue.wait(warp, lanes, pending);
+    GroupQueue &reads = warp.unit<StoreReads>().queue, &writes = warp.unit<StoreWrites>().queue;
+    Mask waiting = 0;
+    for (int lane : Lanes{lanes})
+      waiting |= Mask((only_reads ? reads : writes).last_tick_due(lane, pending) > 0) << lane;
+    if (!waiting) return;
+    // A store is slow: other warps run for as long as they can before it finishes.
+    auto finished = std::make_shared<bool>();
+    warp.cluster.post(warp, [=, &warp, &reads, &writes] {
+      reads.wait(warp, lanes, pending);
+      if (!only_reads) writes.wait(warp, lanes, pending);
+      *finished = true;
+    });
+    warp.suspend(waiting, {[=] { return *finished; }, [] { return std::string("for its bulk stores"); }});
   });
 }
 

@@ -1,0 +1,64 @@
+"""The library's and the examples' kernels are clean under many schedules, and their mutants are caught."""
+
+import dataclasses
+import pathlib
+import runpy
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from mutation import mutate
+
+import mgpu
+from mgpu.ops.gemm import config as configs
+from mgpu.ops.gemm.hopper import hopper_matmul
+
+EXAMPLES = sorted((pathlib.Path(__file__).parents[2] / "examples").glob("*.py"))
+BF16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def example(path):
+    def program():
+        """Returns whether the example's own assertions held."""
+        try:
+            runpy.run_path(str(path), run_name="__main__")
+        except AssertionError:
+            return False
+        return True
+
+    return program
+
+
+def hopper(cluster, out_dtype):
+    """Few blocks walk several tiles, so that every stage and staging buffer is reused."""
+    problem = configs.Problem(512, 512, 320, BF16, np.dtype(out_dtype))
+    fitting = configs.candidates(problem, multiprocessors=2, shared_memory_bytes=227 * 1024)
+    config = next(c for c in fitting if (c.tile_m, c.tile_n, c.cluster) == (128, 256, cluster))
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype("f") for shape in ((512, 320), (320, 512)))
+    operands, product = (a.astype(BF16), b.astype(BF16)), (a @ b).astype(out_dtype)
+    kernel = hopper_matmul(problem, dataclasses.replace(config, stages=3), operands, product)
+    return lambda: np.array_equal(jax.jit(lambda *args: kernel(*args))(*operands), product)
+
+
+PROGRAMS = {
+    "hopper-cluster": lambda: hopper((2, 1), BF16),
+    "hopper-alone": lambda: hopper((1, 1), np.float32),
+    **{path.stem: lambda path=path: example(path) for path in EXAMPLES},
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_clean_over_eight_schedules(name):
+    report = mgpu.sim.check(PROGRAMS[name](), schedules=8)
+    assert report.outputs and not report.findings, str(report)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_mutant_is_reported_at_the_right_line_or_harmless(name):
+    for mutant, report in mutate(PROGRAMS[name]()):
+        named = {line for finding in report.findings for line in finding.locations}
+        verdict = "reported" if named & mutant.right_lines else None if named else mutant.why_harmless
+        print(f"{name}: {mutant.action} {mutant.opcode} at {':'.join(map(str, mutant.source))}: {verdict}")
+        assert verdict and (named or report.outputs), f"{mutant}\n{report}"
