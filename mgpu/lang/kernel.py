@@ -93,7 +93,8 @@ def _start_together(arena: Arena, trace: KernelTrace) -> None:
         ptx.emit("barrier.cluster.wait.aligned;")
         trace.at_exit("cluster", threads.cluster_barrier)
     elif arena.needs_sync:
-        threads.commit_shared(threads.ThreadSubset.BLOCK)
+        # No proxy fence: TMA reaches its barrier through the generic proxy (PTX ISA 9.7.9.27.1.2).
+        threads.block_barrier()
 
 
 def _run_body(body: Callable[[], Any]) -> None:

@@ -189,9 +189,11 @@ def store(copy: Copy, commit: bool, reduction_op: str | None) -> None:
         plan,
         lambda p: f"{name}.async.bulk{p.form}.global.shared::cta{reduction}.bulk_group {p.gmem}, {p.smem}{p.size};",
     )
+    current_trace().at_exit("await stores", lambda: await_stores(0, read_only=True))
     if commit:
         commit_stores()
-    current_trace().at_exit("bulk stores", _drain_stores)
+    else:
+        current_trace().at_exit("commit stores", commit_stores)
 
 
 def commit_stores() -> None:
@@ -204,8 +206,3 @@ def await_stores(allow_groups: int, read_only: bool) -> None:
     if not isinstance(allow_groups, int) or allow_groups < 0:
         raise ValueError(f"allow_groups must be a static count that is not negative, and is {allow_groups!r}.")
     ptx.emit(f"cp.async.bulk.wait_group{'.read' if read_only else ''} {allow_groups};")
-
-
-def _drain_stores() -> None:
-    commit_stores()
-    await_stores(0, read_only=True)
