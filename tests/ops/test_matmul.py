@@ -95,3 +95,8 @@ def test_small_products_are_spread_over_the_gpu():
 def test_bad_operands_are_refused(a, b, options, error, message):
     with pytest.raises(error, match=message):
         mgpu.ops.matmul(a, b, **options)
+
+
+def test_a_target_without_a_kernel_is_refused():
+    with mgpu.target("sm_80"), pytest.raises(NotImplementedError, match="only for sm_90a"):
+        mgpu.ops.matmul(np.zeros((8, 8), BF16), np.zeros((8, 8), BF16))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.config import Config, Problem, choose_config
+from mgpu.ops.gemm.config import Problem, choose_config
 from mgpu.ops.gemm.hopper import hopper_matmul
 from mgpu.ops.padding import padded_length, with_row_length, zeros
 
@@ -54,14 +54,18 @@ def _problem(a: Any, b: Any, transpose_b: bool, out_dtype: Any) -> Problem:
     return Problem(m, n, k, np.dtype(a.dtype), out_dtype, transpose_b)
 
 
-@functools.partial(jax.jit, static_argnames=("problem", "config"))
-def _matmul(a: jax.Array, b: jax.Array, problem: Problem, config: Config | None = None) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="problem")
+def _matmul(a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
     if problem.m == 0 or problem.n == 0:
         return jnp.empty((problem.m, problem.n), problem.out_dtype)
     if problem.k == 0:
         return zeros((problem.m, problem.n), problem.out_dtype)
     target = mgpu.current_target()
-    config = config or choose_config(problem, target.multiprocessors, target.shared_memory_bytes)
+    if "wgmma" not in target.features:
+        raise NotImplementedError(
+            f"matmul has a kernel only for sm_90a, and the target is {target.name}. Use jnp.matmul on this GPU."
+        )
+    config = choose_config(problem, target.multiprocessors, target.shared_memory_bytes)
     a, b = (with_row_length(x, padded_length(x.shape[1], x.dtype)) for x in (a, b))
     result = jax.ShapeDtypeStruct((problem.m, padded_length(problem.n, problem.out_dtype)), problem.out_dtype)
     return with_row_length(hopper_matmul(problem, config, (a, b), result)(a, b), problem.n)

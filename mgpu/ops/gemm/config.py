@@ -53,8 +53,6 @@ class Config:
     band: int
     # Keeps a finished tile in registers, and stores it while the tensor cores work on the next.
     overlap_stores: bool
-    warp_stores: bool = True
-    peel: bool = True
 
     @property
     def rows_per_consumer(self) -> int:

@@ -21,10 +21,9 @@ def staging_scratch(problem: Problem, config: Config) -> jax.ShapeDtypeStruct:
 class Epilogue:
     """One warpgroup's path to the result. Each warp stores the rows that it holds, so none waits for another."""
 
-    def __init__(self, ctx: mgpu.LaunchContext, out: Any, staging: Any, warp_stores: bool) -> None:
+    def __init__(self, ctx: mgpu.LaunchContext, out: Any, staging: Any) -> None:
         self._ctx, self._out, self._staging = ctx, out, staging
         self._next_buffer = mgpu.Variable(0)
-        self._warp_stores = warp_stores
 
     def stores(self, tile: mgpu.FragmentedArray, row: Any, column: Any) -> list[Callable[[], None]]:
         """Returns the steps that store a tile at that corner. TMA leaves out what lies past the edges."""
@@ -36,18 +35,17 @@ class Epilogue:
         ]
 
     def _store_chunk(self, chunk: mgpu.FragmentedArray, row: Any, column: Any) -> None:
-        warp = mgpu.ThreadSubset.WARP if self._warp_stores else mgpu.ThreadSubset.WARPGROUP
+        warp = mgpu.ThreadSubset.WARP
         buffer = mgpu.memref_slice(self._staging, self._next_buffer.get())
         self._next_buffer.set((self._next_buffer.get() + 1) % STAGING_BUFFERS)
         self._ctx.await_async_copy(STAGING_BUFFERS - 1, await_read_only=True, scope=warp)
         chunk.store_untiled(buffer, swizzle=SWIZZLE)
         mgpu.commit_shared(warp)
-        rows = _WARP_ROWS if self._warp_stores else 64
-        first = mgpu.warp_idx() % 4 * _WARP_ROWS if self._warp_stores else 0
+        first = mgpu.warp_idx() % 4 * _WARP_ROWS
         self._ctx.async_copy(
-            src_ref=mgpu.memref_slice(buffer, mgpu.ds(first, rows)),
+            src_ref=mgpu.memref_slice(buffer, mgpu.ds(first, _WARP_ROWS)),
             dst_ref=self._out,
-            gmem_slice=(mgpu.ds(row + first, rows), mgpu.ds(column, chunk.shape[1])),
+            gmem_slice=(mgpu.ds(row + first, _WARP_ROWS), mgpu.ds(column, chunk.shape[1])),
             swizzle=SWIZZLE,
             predicate=mgpu.single_thread_predicate(warp),
         )

@@ -37,7 +37,7 @@ def hopper_matmul(problem: Problem, config: Config, operands: Any, result: Any) 
         def consume() -> None:
             if registers:
                 mgpu.set_max_registers(registers[1], action="increase")
-            epilogue = Epilogue(ctx, out, mgpu.memref_slice(staging, warpgroup), config.warp_stores)
+            epilogue = Epilogue(ctx, out, mgpu.memref_slice(staging, warpgroup))
             first_row = warpgroup * config.rows_per_consumer
 
             def store_at_once(row: Any, column: Any, _: None) -> None:

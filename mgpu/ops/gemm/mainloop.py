@@ -49,7 +49,7 @@ class Mainloop:
     def multiply(
         self, ring: mgpu.RingRef, consumer: Any, side_work: Sequence[Callable[[], None]] = ()
     ) -> mgpu.FragmentedArray:
-        """Returns this warpgroup's rows of a tile. One piece of `side_work` runs in the shadow of each first step."""
+        """Returns this warpgroup's rows of a tile. Each early step hides one piece of `side_work`."""
         rows, steps = self.config.rows_per_consumer, self.problem.k_steps
 
         def step(acc: mgpu.WGMMAAccumulator, is_first: bool = False) -> mgpu.WGMMAAccumulator:
@@ -64,29 +64,21 @@ class Mainloop:
                 ring.release()
             return acc
 
-        acc = mgpu.WGMMAAccumulator.zero(rows, self.config.tile_n)
-        if not self.config.peel and steps > len(side_work) > 0:
-            acc = step(acc, is_first=True)
+        first = step(mgpu.WGMMAAccumulator.zero(rows, self.config.tile_n), is_first=True)
+        shadowed, left_over = side_work[: steps - 1], side_work[steps - 1 :]
 
-            @mgpu.fori(mgpu.c(steps - 1, np.int32), acc, unroll=False)
-            def later(i: Any, acc: Any) -> Any:
-                acc = step(acc)
-                with mgpu.when(i < len(side_work)):
-                    for number, work in enumerate(side_work):
-                        with mgpu.when(i == number):
-                            work()
-                return acc
+        # Branching to the side work, where unrolling would repeat the step, nearly halves the time to compile.
+        @mgpu.fori(mgpu.c(steps - 1, np.int32), first, unroll=False)
+        def later_steps(i: Any, acc: mgpu.WGMMAAccumulator) -> mgpu.WGMMAAccumulator:
+            acc = step(acc)
+            with mgpu.when(i < len(shadowed)):
+                for number, work in enumerate(shadowed):
+                    with mgpu.when(i == number):
+                        work()
+            return acc
 
-            mgpu.wgmma_wait(0)
-            ring.release()
-            return later.result.value
-        unrolled = min(steps, max(1, len(side_work)))
-        for number in range(unrolled):
-            acc = step(acc, is_first=number == 0)
-            for work in side_work[number::unrolled]:
-                work()
-        if steps > unrolled:
-            acc = mgpu.fori(mgpu.c(steps - unrolled, np.int32), acc, unroll=False)(lambda _, acc: step(acc)).result
+        for work in left_over:
+            work()
         mgpu.wgmma_wait(0)
         ring.release()
-        return acc.value
+        return later_steps.result.value
