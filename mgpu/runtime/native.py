@@ -4,6 +4,7 @@ import ctypes
 import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -34,19 +35,19 @@ def register_handler(platform: str) -> None:
     if platform == "cpu":
         jax.ffi.register_ffi_target(CALL_TARGET, jax.ffi.pycapsule(library("sim").mgpu_sim_handler), "cpu")
         return
-    launch = library("launch")
-    state = {
-        "type_id": jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(_returned_address(launch.mgpu_state_type_id))),
-        "type_info": jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(_returned_address(launch.mgpu_state_type_info))),
-    }
-    jax.ffi.register_ffi_type(f"{CALL_TARGET}_state", state, "CUDA")  # type: ignore[arg-type]
-    stages = {stage: jax.ffi.pycapsule(getattr(launch, f"mgpu_launch_{stage}")) for stage in _GPU_STAGES}
+    jax.ffi.register_ffi_type(f"{CALL_TARGET}_state", gpu_state_type(), "CUDA")
+    stages = {stage: jax.ffi.pycapsule(getattr(library("launch"), f"mgpu_launch_{stage}")) for stage in _GPU_STAGES}
     jax.ffi.register_ffi_target(CALL_TARGET, stages, "CUDA")
 
 
-def _returned_address(function: "ctypes._NamedFuncPointer") -> int:
-    function.restype = ctypes.c_void_p
-    return function()
+def gpu_state_type() -> Any:
+    """Returns what XLA needs to own, and to free, the state that the GPU's handler keeps for each call."""
+    registration = {}
+    for field in ("type_id", "type_info"):
+        address_of = getattr(library("launch"), f"mgpu_state_{field}")
+        address_of.restype = ctypes.c_void_p
+        registration[field] = jax.ffi.pycapsule(address_of())
+    return registration
 
 
 def register_built_handlers() -> None:

@@ -1,0 +1,51 @@
+"""Drives the GPU's handler against fake_cuda.cc. It needs a process of its own, where that is libcuda."""
+
+import ctypes
+import gc
+import sys
+
+import jax
+import numpy as np
+
+import mgpu
+from mgpu.runtime import activity, native, payload
+
+fake, launch = ctypes.CDLL(sys.argv[1]), native.library("launch")
+for stage in ("initialize", "execute"):
+    handler = ctypes.cast(getattr(launch, f"mgpu_launch_{stage}"), ctypes.c_void_p)
+    ctypes.c_void_p.in_dll(fake, f"{stage}_stage").value = handler.value
+jax.devices()
+jax.ffi.register_ffi_type("state", native.gpu_state_type(), "cpu")
+stages = {"instantiate": launch.mgpu_launch_instantiate, "execute": fake.run_on_a_stream}
+jax.ffi.register_ffi_target("on_fake_gpu", {name: jax.ffi.pycapsule(f) for name, f in stages.items()}, "cpu")
+
+X = np.full((64, 32), 7, np.float32)
+
+
+def body(ctx, x, out, scratch):
+    tile, barrier, _ = scratch
+    ctx.async_copy(src_ref=x, dst_ref=tile, gmem_slice=mgpu.ds(0, 8), swizzle=128, barrier=barrier)
+    barrier.wait()
+
+
+def twice(target):
+    scratch = (jax.ShapeDtypeStruct((8, 32), X.dtype), mgpu.Barrier(1), mgpu.Workspace((5,), np.int32))
+    with mgpu.target(target):
+        function = mgpu.as_gpu_kernel(body, (32, 1, 1), (128, 1, 1), X, X, scratch, cluster=(16, 1, 1))
+        kernel = function.trace(X).jaxpr.eqns[0].params["kernel"]
+    call = jax.ffi.ffi_call("on_fake_gpu", [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in kernel.results])
+    code = {"entry": kernel.compiled().name, "code": kernel.compiled().cubin}
+    code["launch"] = payload.encode_launch(kernel.program, kernel.buffers)
+    return jax.jit(lambda x: call(call(x, **code)[0], **code)[0])
+
+
+print("result", np.asarray(twice("sm_90a")(X))[0, 0], flush=True)
+jax.clear_caches()
+gc.collect()
+try:
+    np.asarray(twice("sm_100a")(X))
+except jax.errors.JaxRuntimeError as error:
+    print("error", str(error).splitlines()[0])
+activity._find_cupti = lambda: sys.argv[1]
+with activity.recording(detach=True) as collect:
+    print("timed", collect())
