@@ -51,13 +51,14 @@ void multiply(Warp& warp, const Fragments& f, bool saturate, bool by_xor) {
     for (int column = 0; column < kColumns; ++column)
       unpack_elements(reinterpret_cast<const u8*>(warp.words<u32>(f.b[r]) + 4 * column), f.b_type, part,
                       b + column * f.depth + r * part);
-  multiply_tile(a, b, kColumns, f.depth, f.depth, 1, sums);
+  gather(warp, f.c, words);
+  begin_sums(words, f.rows, kColumns, f.type, sums);
+  multiply_tile(a, b, kColumns, f.depth, f.depth, 1, sums, true);
   for (int i = 0; by_xor && i < kColumns * kTileRows; ++i) {  // x ^ y = x + y - 2xy
     sums[i] *= -2;
     for (int k = 0; k < f.depth; ++k) sums[i] += a[k * kTileRows + i % kTileRows] + b[i / kTileRows * f.depth + k];
   }
-  gather(warp, f.c, words);
-  accumulate_fragment(sums, f.rows, kColumns, f.type, saturate, words);
+  finish_sums(sums, f.rows, kColumns, f.type, saturate, words);
   for (size_t i = 0; i < f.d.size(); ++i) warp.write(f.d[i], kAllLanes, words + i * kLanes);
 }
 

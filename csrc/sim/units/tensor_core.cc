@@ -21,6 +21,13 @@ const float* values_of() {
   return table.data();
 }
 
+// Where in sums[n][16] a lane's element of the accumulator lies.
+int element_offset(int element, int rows) {
+  int pair = element / 2, halves = rows / 8;
+  return (pair / halves * 8 + element % 2) * kTileRows + pair % halves * 8;
+}
+constexpr u32 lane_offset(u32 lane) { return lane % 4 * 2 * kTileRows + lane / 4; }
+
 }  // namespace
 
 void unpack_elements(const u8* bytes, Type type, int count, float* out) {
@@ -44,10 +51,15 @@ void unpack_elements(const u8* bytes, Type type, int count, float* out) {
 }
 
 WIDEST_VECTORS
-void multiply_tile(const float* a, const float* b, int columns, int depth, int n_stride, int k_stride, float* out) {
-  using Eight = float __attribute__((vector_size(32), aligned(4)));
+void multiply_tile(const float* a, const float* b, int columns, int depth, int n_stride, int k_stride, float* out,
+                   bool onto) {
+  typedef float Eight __attribute__((vector_size(32), aligned(4)));
   for (int n = 0; n < columns; n += 4) {
     Eight sums[4][2] = {};
+    Eight* results = reinterpret_cast<Eight*>(out + n * kTileRows);
+#pragma GCC unroll 8
+    for (int j = 0; j < 8; ++j)
+      if (onto) sums[j / 2][j % 2] = results[j];
     for (int k = 0; k < depth; ++k) {
       const Eight* column = reinterpret_cast<const Eight*>(a + k * kTileRows);
 #pragma GCC unroll 4
@@ -57,7 +69,8 @@ void multiply_tile(const float* a, const float* b, int columns, int depth, int n
         sums[j][1] += column[1] * factor;
       }
     }
-    std::memcpy(out + n * kTileRows, sums, sizeof sums);
+#pragma GCC unroll 8
+    for (int j = 0; j < 8; ++j) results[j] = sums[j / 2][j % 2];
   }
 }
 
@@ -72,14 +85,21 @@ void unpack_a_fragment(const u32* words, int registers, Type type, float* a) {
   }
 }
 
-void accumulate_fragment(const float* sums, int rows, int columns, Type type, bool saturate, u32* words) {
+void begin_sums(const u32* words, int rows, int columns, Type type, float* sums) {
+  if (type != Type::f32 || rows != kTileRows) std::fill_n(sums, columns * kTileRows, 0);
+  for (int element = 0; type == Type::f32 && element < rows * columns / kLanes; ++element) {
+    float* first = sums + element_offset(element, rows);
+    for (int lane = 0; lane < kLanes; ++lane)
+      first[lane_offset(lane)] = std::bit_cast<float>(words[element * kLanes + lane]);
+  }
+}
+
+void finish_sums(const float* sums, int rows, int columns, Type type, bool saturate, u32* words) {
   for (int element = 0; element < rows * columns / kLanes; ++element) {
-    int pair = element / 2, halves = rows / 8;
-    const float* first = sums + (pair / halves * 8 + element % 2) * kTileRows + pair % halves * 8;
-    auto sum = [&](int lane) { return first[lane % 4 * 2 * kTileRows + lane / 4]; };
-    u32* word = words + (type == Type::f16 ? pair : element) * kLanes;
+    auto sum = [first = sums + element_offset(element, rows)](int lane) { return first[lane_offset(lane)]; };
+    u32* word = words + (type == Type::f16 ? element / 2 : element) * kLanes;
     if (type == Type::f32) {
-      for (int lane = 0; lane < kLanes; ++lane) reinterpret_cast<float*>(word)[lane] += sum(lane);
+      for (int lane = 0; lane < kLanes; ++lane) word[lane] = std::bit_cast<u32>(sum(lane));
     } else if (type == Type::f16) {
       for (int lane = 0; lane < kLanes; ++lane) {
         u16& half = reinterpret_cast<u16*>(word + lane)[element % 2];

@@ -199,9 +199,10 @@ class Wgmma {
     }
     for (int i = 0; negated_ && i < depth_ * kTileRows; ++i) a[i] = -a[i];
     work.b.unpack(warp.block.shared, b_type_, unit.b.data(), [&](int column) { work.undefined.add_column(column); });
+    begin_sums(work.result.words.data(), kTileRows, columns_, type_, unit.sums.data());
     multiply_tile(a, unit.b.data(), columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1,
-                  unit.sums.data());
-    accumulate_fragment(unit.sums.data(), kTileRows, columns_, type_, saturate_, work.result.words.data());
+                  unit.sums.data(), true);
+    finish_sums(unit.sums.data(), kTileRows, columns_, type_, saturate_, work.result.words.data());
     for (size_t i = 0; i < accumulator_.size(); ++i)
       work.result.undefined[i] |= work.undefined.in_accumulator(i, kTileRows, type_);
   }
