@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mgpu
-from mgpu.tools import benchmark
+from mgpu.tools import bench
 from mgpu.tools.workloads import Case, Workload
 
 EXAMPLE = types.SimpleNamespace(**runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples/07_tile_matmul.py")))
@@ -85,8 +85,8 @@ if __name__ == "__main__":
         sys.exit("This benchmark needs a Hopper GPU.")
     for shape in SHAPES:
         pair = case(*shape)
-        times = benchmark.compare(WORKLOAD, pair, ROUNDS)
-        rates = [benchmark.teraflops(pair, side) for side in (times.ours, times.peer)]
+        times = bench.compare(WORKLOAD, pair, ROUNDS)
+        rates = [bench.teraflops(pair, side) for side in (times.ours, times.peer)]
         print(
             f"{jax.devices()[0].device_kind} {shape}: tile level {rates[0]:.0f} TFLOP/s, lane level {rates[1]:.0f}, "
             f"{statistics.median(times.speedups):.3f}x ({min(times.speedups):.3f} to {max(times.speedups):.3f})"
