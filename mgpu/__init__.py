@@ -21,6 +21,7 @@ from mgpu.lang.divisibility import is_known_divisible
 from mgpu.lang.indexing import DynamicSlice, ds, tile_shape
 from mgpu.lang.inline_ptx import inline_ptx
 from mgpu.lang.intrinsics import clock, globaltimer, nanosleep, prmt, redux, shfl_bfly, smid, warp_tree_reduce
+from mgpu.lang.launch_control import query_cluster_cancel, try_cluster_cancel
 from mgpu.lang.mma import MMALayouts, mma
 from mgpu.lang.partition import Partition, Partition1D
 from mgpu.lang.printing import debug_print
@@ -40,6 +41,7 @@ from mgpu.lang.ring import Ring, RingRef, Slot
 from mgpu.lang.scalars import Scalar, c, ceil_div, maximum, minimum, select
 from mgpu.lang.scratch import Union, artificial_shared_memory_limit
 from mgpu.lang.spec import LoweringSemantics
+from mgpu.lang.tcgen05.allocation import TMEM
 from mgpu.lang.threads import (
     WARP_SIZE,
     WARPGROUP_SIZE,
@@ -101,6 +103,7 @@ __all__ = [
     "TCGEN05_TRANSPOSED_LAYOUT",
     "TMA_INDICES_4_LAYOUT",
     "TMA_INDICES_LAYOUT",
+    "TMEM",
     "TMEM_NATIVE_LAYOUT",
     "WARPGROUP_SIZE",
     "WARP_SIZE",
@@ -209,6 +212,7 @@ __all__ = [
     "prmt",
     "profiler",
     "ptr_as_memref",
+    "query_cluster_cancel",
     "random_bits",
     "random_uniform",
     "redux",
@@ -225,6 +229,7 @@ __all__ = [
     "tile_shape",
     "tmem_native_layout",
     "to_layout_attr",
+    "try_cluster_cancel",
     "warp_barrier",
     "warp_idx",
     "warp_tree_reduce",

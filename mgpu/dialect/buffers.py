@@ -16,7 +16,7 @@ from mgpu.lang.scalars import defining_op, index
 
 PLAIN = Transforms()
 _RESHAPES = ("memref.expand_shape", "memref.collapse_shape", "memref.cast", WITH_TRANSFORMS.name)
-VIEWS = frozenset({"memref.subview", "memref.transpose", *_RESHAPES})
+VIEWS = frozenset({"memref.subview", "memref.transpose", "mgpu.tmem_layout_cast", *_RESHAPES})
 _TILE_ROWS = 8
 
 
@@ -48,6 +48,10 @@ class MemoryKind(abc.ABC):
     @abc.abstractmethod
     def attribute(self, option: Any) -> Attribute:
         """Returns an option as an attribute."""
+
+    def describe(self, option: Any) -> str:
+        """Names an option for people."""
+        return str(option)
 
 
 def trace_views(ref: Value) -> tuple[Value, list[Operation]]:
@@ -145,10 +149,3 @@ def _reshaped(view: Operation, placed: Placed) -> Placed:
 
 
 _FOLLOW: dict[str, Callable[[Operation, Placed], Placed]] = {"memref.subview": _sliced, "memref.transpose": _transposed}
-
-MEMORY_KINDS: list[MemoryKind] = [SharedMemory()]
-
-
-def kind_of(root: Value) -> MemoryKind | None:
-    """Returns the kind of a buffer, or None for a reference whose storage is fixed."""
-    return next((kind for kind in MEMORY_KINDS if kind.owns(root)), None)

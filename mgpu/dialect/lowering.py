@@ -11,6 +11,7 @@ from mgpu.dialect.register_costs import CARRY
 from mgpu.dialect.rules.rule import Step, Way
 from mgpu.dialect.tiles import Use
 from mgpu.ir.bindings import Operation, Value, ir
+from mgpu.lang.addresses import is_tmem_ref
 from mgpu.lang.array import FragmentedArray, optimization_barrier
 from mgpu.lang.scalars import unwrap
 from mgpu.layouts import Layout
@@ -44,6 +45,8 @@ class Lowering:
             if op in self._ways or op in uses_tiles or op in self._inlined:
                 with tiles.errors_at(op), ir.InsertionPoint(op), op.location:
                     self._lower(op)
+                lowered.append(op)
+            elif op.name in buffers.VIEWS and _is_tensor_memory(op.results[0]):
                 lowered.append(op)
         # Views are traced through the original references until the end, so those are replaced last.
         for old, new in reversed(self._replaced):
@@ -89,7 +92,7 @@ class Lowering:
         if op.name == mixing.CUSTOM_PRIMITIVE.name:
             self._inline(op, results)
         else:
-            self._define(op.results, results)
+            self._define([result for result in op.results if not _is_tensor_memory(result)], results)
 
     def _inline(self, op: Operation, arguments: list[Any]) -> None:
         (block,) = op.regions[0].blocks
@@ -133,6 +136,11 @@ class Lowering:
                 self._define_flat(old.arguments, block.arguments)
                 for inner in list(old.operations):
                     block.append(inner)
+
+
+def _is_tensor_memory(value: Value) -> bool:
+    """Lane-level code has only addresses there, so these references vanish."""
+    return tiles.is_reference(value) and is_tmem_ref(value)
 
 
 def _flattened(operand: Any) -> list[Value]:

@@ -16,9 +16,12 @@ from mgpu.dialect.rules import rule_for
 from mgpu.dialect.rules.rule import MemoryCost, Site, Step
 from mgpu.dialect.solver import Costs
 from mgpu.dialect.tiles import Use
+from mgpu.dialect.tmem_buffers import TensorMemory
 from mgpu.ir.bindings import func, ir
 from mgpu.lang.context import LaunchContext
 from mgpu.lang.trace import KernelTrace, launch_shape, tracing
+
+_KINDS = (buffers.SharedMemory(), TensorMemory())
 
 
 def add_memory_costs(problem: Problem) -> None:
@@ -36,13 +39,16 @@ def _find_buffers(problem: Problem) -> None:
                     problem.accessors[buffers.trace_views(operand)[0]].append(Use(op, position))
     for root, uses in problem.accessors.items():
         rules = [(use, rule) for use in uses if (rule := rule_for(use.op.name)) is not None and rule.memory_cost]
-        if not rules or (kind := buffers.kind_of(root)) is None:
+        if not rules or (kind := next((kind for kind in _KINDS if kind.owns(root)), None)) is None:
             continue
-        options = kind.options(root, [option for use, rule in rules for option in rule.asks_for(*use)])
+        with tiles.errors_at(rules[0][0].op):
+            options = kind.options(root, [option for use, rule in rules for option in rule.asks_for(*use)])
         number = len(problem.variables)
         problem.buffers[root] = Buffer(number, kind, options)
         subject = f"the buffer {'x'.join(map(str, root.type.shape))}x{root.type.element_type}"
-        problem.variables.append(Variable(len(options), subject, [str(x) for x in options].__getitem__, kind.fix))
+        problem.variables.append(
+            Variable(len(options), subject, [kind.describe(x) for x in options].__getitem__, kind.fix)
+        )
         only_plain = np.array([0 if option == buffers.PLAIN else math.inf for option in options])
         inferred = {use for use, _ in rules}
         for use in uses:

@@ -9,6 +9,7 @@ from mgpu.dialect import inference, tiles
 from mgpu.dialect.barriers import DialectBarrierRef
 from mgpu.dialect.lowering import Lowering
 from mgpu.dialect.report import Report
+from mgpu.dialect.tmem_buffers import as_memref
 from mgpu.ir import errors, locations, types
 from mgpu.ir.bindings import Value, func
 from mgpu.ir.program import Inference, Program
@@ -18,7 +19,8 @@ from mgpu.lang.barriers import BarrierRef
 from mgpu.lang.context import LaunchContext
 from mgpu.lang.kernel import KernelSpec, LoweringSemantics, trace_kernel
 from mgpu.lang.refs import memref_slice
-from mgpu.lang.scratch import Arena
+from mgpu.lang.scratch import Arena, Union
+from mgpu.lang.tcgen05.allocation import TMEM
 from mgpu.lang.threads import warpgroup_idx
 from mgpu.lang.trace import current_trace, launch_shape
 
@@ -28,8 +30,7 @@ def trace(spec: KernelSpec, target: Target) -> Program:
     is_tile_level = spec.thread_semantics is LoweringSemantics.Warpgroup
 
     def body(ctx: LaunchContext, *refs: Any) -> Any:
-        scratch = jax.tree.map(lambda x: DialectBarrierRef(x) if isinstance(x, BarrierRef) else x, refs[-1])
-        return spec.body(ctx, *refs[:-1], scratch)
+        return spec.body(ctx, *refs[:-1], jax.tree.map(_at_tile_level, spec.scratch, refs[-1]))
 
     def lower_if_needed(ctx: LaunchContext, arena: Arena) -> Inference | None:
         return lower(ctx, arena) if is_tile_level or current_trace().has_tile_ops else None
@@ -37,6 +38,15 @@ def trace(spec: KernelSpec, target: Target) -> Program:
     traced = copy.copy(spec)
     traced.body = body if is_tile_level else spec.body
     return trace_kernel(traced, target, lower_if_needed)
+
+
+def _at_tile_level(request: Any, given: Any) -> Any:
+    """Returns an entry of the scratch as a tile-level body sees it."""
+    if isinstance(request, Union):
+        return [jax.tree.map(_at_tile_level, *pair) for pair in zip(request, given, strict=True)]
+    if isinstance(request, TMEM):
+        return as_memref(given, request)
+    return DialectBarrierRef(given) if isinstance(given, BarrierRef) else given
 
 
 def lower(ctx: LaunchContext, arena: Arena) -> Inference:

@@ -46,7 +46,8 @@ def before_thread_sync(*, sync_threads: bool, scope: ThreadSubset = ThreadSubset
         synchronize(scope)
 
 
-def _after_thread_sync() -> None:
+def after_thread_sync() -> None:
+    """Orders the thread's next tcgen05 work after its last wait."""
     if targets.has("tcgen05"):
         ptx.emit("tcgen05.fence::after_thread_sync;")
 
@@ -147,7 +148,7 @@ class BarrierRef:
             i32(parity),
         )
         if orders_tensor_core:
-            _after_thread_sync()
+            after_thread_sync()
 
     def wait(self, orders_tensor_core: bool = False) -> None:
         """Waits for the next phase that this thread has not yet waited for."""
@@ -163,7 +164,7 @@ class BarrierRef:
         instruction = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
         (done,) = ptx.emit(instruction, self._local_ptr(), i32(parity), results=[types.integer(1)])
         if orders_tensor_core:
-            _after_thread_sync()
+            after_thread_sync()
         return vote(done, scope)
 
     def test(self, orders_tensor_core: bool = False, scope: ThreadSubset = ThreadSubset.WARPGROUP) -> Scalar:

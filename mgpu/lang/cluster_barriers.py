@@ -73,6 +73,10 @@ class CollectiveBarrierRef:
         peer = self.barrier.in_block(select(is_peer, lane_idx(), 0))
         peer.arrive(predicate=all_of(is_peer, in_first_warp, predicate))
 
+    def get_ptr(self) -> Value:
+        """Returns the address of this block's barrier."""
+        return self.barrier.get_ptr()
+
     def wait(self, orders_tensor_core: bool = False) -> None:
         """Waits on this block's barrier, as `BarrierRef.wait` does."""
         self.barrier.wait(orders_tensor_core)

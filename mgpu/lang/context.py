@@ -12,7 +12,7 @@ from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.barriers import BarrierRef
 from mgpu.lang.scalars import all_of
 from mgpu.lang.threads import ThreadSubset, single_thread_predicate, synchronize
-from mgpu.lang.tma import copies, im2col
+from mgpu.lang.tma import copies, gather, im2col
 from mgpu.lang.tma.options import AsyncCopyImplementation, CopyPartition, OOBFillMode, swizzle_bytes
 from mgpu.lang.trace import launch_shape
 from mgpu.lang.transforms import MemRefTransform, as_transforms
@@ -97,7 +97,8 @@ class LaunchContext:
 
         Args:
             src_ref, dst_ref: One in each memory. The shared one has the shape of the slice after its transforms.
-            gmem_slice: The part of the global reference to copy. It may reach past the edges.
+            gmem_slice: The part of the global reference to copy. It may reach past the edges. On Blackwell, a
+                FragmentedArray of indices in its first place gathers or scatters those rows.
             gmem_transform: Tilings and transposes of the slice, applied in order.
             gmem_peer_id: Refused: it names another GPU.
             barrier: Counts a load's bytes. Stores are awaited with `await_async_copy`.
@@ -133,7 +134,12 @@ class LaunchContext:
         gmem, smem = (src_ref, dst_ref) if is_load else (dst_ref, src_ref)
         promised = OOBFillMode(oob_mode) is OOBFillMode.PROMISE_IN_BOUNDS
         copy = copies.Copy(gmem, smem, gmem_slice, transforms, swizzle_bytes(swizzle), _issuer(predicate), promised)
-        if is_load:
+        if gather.row_indices(gmem_slice) is not None:
+            given = {"collective": collective or None, "leader_tracked": leader_tracked, "reduction_op": reduction_op}
+            _refuse_given("A gather or scatter", **given, **({} if is_load else {"barrier": barrier}))
+            signal = _check_load_barrier(barrier) if is_load else None
+            gather.transfer(copy, signal, arrive is not False, isinstance(predicate, _Default))
+        elif is_load:
             _refuse_given("A load into shared memory", reduction_op=reduction_op)
             copies.load(copy, _check_load_barrier(barrier), arrive is not False, collective, leader_tracked)
         else:

@@ -1,7 +1,6 @@
 """Copies from global to shared memory by `cp.async`, in which every thread of a warpgroup takes part."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from mgpu.ir.bindings import Type, Value
 from mgpu.ir.values import getelementptr
 from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.array import FragmentedArray, accesses
-from mgpu.lang.array.addressing import View, view_of
+from mgpu.lang.array.addressing import View, transformed_view, view_of
 from mgpu.lang.array.fragmented_array import element_indices
 from mgpu.lang.array.slots import Slots
 from mgpu.lang.array.thread_values import has_bits
@@ -75,7 +74,7 @@ def copy_slice(
     element, whole = _element_type(src_ref, dst_ref), view_of(src_ref)
     starts, lengths, dropped = parse_indices(gmem_slice, whole.shape, check_oob=False, allow_negative=True)
     source = _sliced(whole, starts, lengths, dropped)
-    target = _transformed(view_of(dst_ref, swizzle), source.shape, gmem_transform)
+    target = transformed_view(view_of(dst_ref, swizzle), source.shape, gmem_transform)
     layout = coalesced_layout(source.shape, source.memory.element_bits)
     mask = _inside(whole.shape, starts, lengths, dropped, layout) if check_bounds else None
     _copy(source, target, element, layout, mask, 0, None)
@@ -101,23 +100,6 @@ def _sliced(view: View, starts: Sequence[Any], lengths: Sequence[int], dropped: 
     moved = dataclasses.replace(view, pointer=getelementptr(view.pointer, [offset], types.integer(8)))
     kept = (((n, stride),) for n, stride, drop in zip(lengths, strides, dropped, strict=True) if not drop)
     return moved.respelt(tuple(kept), *divisors)
-
-
-def _transformed(view: View, shape: Sequence[int], transforms: Sequence[Any]) -> View:
-    """Reads shared memory as the array that `transforms` make into its shape."""
-    parts = [(dim, 1) for dim in range(len(shape))]
-    for transform in transforms:
-        if hasattr(transform, "permutation"):
-            parts = [parts[dim] for dim in transform.permutation]
-        else:
-            inner = parts[-len(transform.tiling) :]
-            outer = [(dim, step * size) for (dim, step), size in zip(inner, transform.tiling, strict=True)]
-            parts[-len(inner) :] = outer + inner
-    expected = functools.reduce(lambda sizes, transform: transform.transform_shape(sizes), transforms, tuple(shape))
-    if tuple(expected) != view.shape:
-        raise ValueError(f"The slice becomes shape {tuple(expected)} in shared memory, but that is {view.shape}.")
-    placed = sorted(zip(parts, view.dimensions, strict=True), key=lambda entry: -entry[0][1])
-    return view.respelt(tuple(tuple(d[0] for (of, _), d in placed if of == dim) for dim in range(len(shape))))
 
 
 def _inside(

@@ -31,10 +31,10 @@ class Window:
 
 
 def _jump(offsets: _Offsets, run: int, pitch: int) -> int | None:
-    """Returns the distance between runs, if the offsets are evenly spaced runs of `run` steps of `pitch`."""
-    jump = int(offsets[run] - offsets[0]) if len(offsets) > run else 16
+    """Returns the bytes between runs, if the bit offsets are evenly spaced runs of `run` steps of `pitch`."""
+    jump = int(offsets[run] - offsets[0]) if len(offsets) > run else 128
     runs, steps = np.divmod(np.arange(len(offsets)), run)
-    return jump if jump % 16 == 0 and np.array_equal(offsets - offsets[0], runs * jump + steps * pitch) else None
+    return jump // 8 if jump % 128 == 0 and np.array_equal(offsets - offsets[0], runs * jump + steps * pitch) else None
 
 
 class SharedOperand:
@@ -47,16 +47,16 @@ class SharedOperand:
             raise ValueError(f"swizzle must be 32, 64 or 128 bytes, or 16 for none, and is {swizzle}.")
         self.ref, self.name, self.swizzle = ref, name, swizzle
         self.element_type = ref.type.element_type
-        self._element_bytes = element_bits(ref) // 8
-        self._k, self._other = self._byte_offsets(k_axis), self._byte_offsets(1 - k_axis)
+        self._bits = element_bits(ref)
+        self._k, self._other = self._bit_offsets(k_axis), self._bit_offsets(1 - k_axis)
         self.k_size, self.other_size = len(self._k), len(self._other)
-        self.is_k_major = self.k_size < 2 or self._k[1] == self._element_bytes
+        self.is_k_major = self.k_size < 2 or self._k[1] == self._bits
         self._check_start()
 
-    def _byte_offsets(self, axis: int) -> _Offsets:
+    def _bit_offsets(self, axis: int) -> _Offsets:
         offsets = np.zeros(1, np.int64)
         for size, stride in list(zip(self.ref.type.shape, ref_strides(self.ref), strict=True))[axis::2]:
-            offsets = np.add.outer(offsets, np.arange(size) * stride * self._element_bytes).ravel()
+            offsets = np.add.outer(offsets, np.arange(size) * stride * self._bits).ravel()
         return offsets
 
     def _check_start(self) -> None:
@@ -77,12 +77,12 @@ class SharedOperand:
         """Returns the window on `count` values of M or N and `k_count` of K, or None if no descriptor fits."""
         other, k = self._other[first : first + count], self._k[first_k : first_k + k_count]
         along, across = (k, other) if self.is_k_major else (other, k)
-        next_in_row = _jump(along, self.swizzle // self._element_bytes, self._element_bytes)
-        next_rows = _jump(across, ATOM_ROWS, self.swizzle)
+        next_in_row = _jump(along, 8 * self.swizzle // self._bits, self._bits)
+        next_rows = _jump(across, ATOM_ROWS, 8 * self.swizzle)
         if next_in_row is None or next_rows is None:
             return None
-        start = int(other[0] + k[0])
-        if not self.is_k_major and along[0] % self.swizzle:
+        start = int(other[0] + k[0]) // 8
+        if not self.is_k_major and along[0] % (8 * self.swizzle):
             return None
         if self.swizzle == 16 and not self.is_k_major:
             return Window(start, next_rows, next_in_row)
@@ -94,7 +94,7 @@ class SharedOperand:
 
     def layout_error(self) -> ValueError:
         """Returns the error for an operand that no descriptor fits."""
-        width = self.swizzle // self._element_bytes
+        width = 8 * self.swizzle // self._bits
         return ValueError(
             f"The tensor cores cannot read `{self.name}`, of shape {tuple(self.ref.type.shape)} and strides "
             f"{tuple(ref_strides(self.ref))}: a {self.swizzle}-byte swizzle needs contiguous tiles whose rows hold "

@@ -89,6 +89,9 @@ class Arena:
         # Set by a kind whose initialisation the whole cluster must see before the body starts.
         self.needs_sync = False
         self.own_arrays: Any = ()
+        # Every kind in the scratch, and a place for what several of them share.
+        self.kinds: list[ScratchKind] = []
+        self.shared_state: dict[Any, Any] = {}
         self._buffers: list[tuple[str, int]] = []
         self._path = ""
         self._next_barrier = 1 + launch_shape().warpgroups
@@ -161,6 +164,7 @@ class Arena:
             elif isinstance(leaf, ScratchKind):
                 arrays, end = self._place_arrays(leaf.arrays(), label, end)
                 placed.append(_Placed(leaf, arrays))
+                self.kinds.append(leaf)
             else:
                 array = array_shape(leaf, label)
                 size = -(-math.prod(array.shape) * types.dtype_bitwidth(array.dtype) // 8)

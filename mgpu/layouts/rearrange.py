@@ -60,6 +60,11 @@ def concatenate(layouts: Sequence[FragmentedLayout], shapes: Sequence[Shape], ax
     return _spell(layouts[0], layouts[0].bind(shapes[0]), np.hstack(tables), new_shape, "concatenation")
 
 
+def layout_of(table: Table, like: Layout) -> Rearrangement:
+    """Finds the digits of an ownership table that has the shape of another layout."""
+    return _spell(like, like, table, like.shape, "table")
+
+
 def _spell(like: FragmentedLayout, old: Layout, table: Table, shape: Shape, what: str) -> Rearrangement:
     """Finds a layout with this table's columns, in the spelling of `like` if that can say it."""
     for propose in (lambda: like.resized(shape), lambda: _fit(old, table, shape)):

@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from mgpu.layouts.digits import WARP_SIZE
+import numpy as np
+
+from mgpu.layouts.digits import WARP_SIZE, WARPGROUP_SIZE, Table
 from mgpu.layouts.tiled import Replicated, TiledLayout
 from mgpu.layouts.tiling import Tiling
 
@@ -22,7 +24,22 @@ class TMEMLayout(TiledLayout):
         """Returns how many columns an array takes."""
         if self.vector_length * bitwidth > _COLUMN_BITS:
             raise ValueError(f"A column holds 32 bits, not {self.vector_length} elements of {bitwidth}. Pack fewer.")
+        if len(shape) != 2:
+            raise ValueError(f"Tensor memory holds matrices, and not shape {tuple(shape)}. Reshape it.")
         return self.bind(shape).slots // self.vector_length
+
+    def cells(self, shape: Sequence[int]) -> Table:
+        """Returns the flat index of the element at each [lane, column, place in the column].
+
+        The tiles that share columns of the matrix lie together, so a slice of it is a range of columns here too.
+        """
+        bound = self.bind(shape)
+        order = np.argsort(bound.slot_offsets % shape[-1] // self.base_tile_shape[-1], kind="stable")
+        return bound.table[:, order].reshape(WARPGROUP_SIZE, -1, self.vector_length)
+
+    def as_cells(self) -> "TMEMLayout":
+        """Returns the layout with this one's packing whose rows are the lanes."""
+        return tmem_default_layout(self.vector_length)
 
 
 def tmem_default_layout(packing: int = 1) -> TMEMLayout:
@@ -53,3 +70,20 @@ def scales_layout() -> TMEMLayout:
 def b_scales_m64_collective_layout() -> TMEMLayout:
     """Returns the layout of B's scales in a 2-CTA product of 64 rows a block: each pair of warps has half."""
     return TMEMLayout(Tiling(((256, 4), (128, 4), (WARP_SIZE, 4))), (-6, Replicated(2)), (-2,), -1)
+
+
+def sparse_meta_layout() -> TMEMLayout:
+    """Returns the layout of sparse metadata: blocks of 128 rows by 64 two-bit indices, in four columns each."""
+    return TMEMLayout(Tiling(((128, 64), (WARP_SIZE, 64), (16,))), (-5,), (-3,), -1)
+
+
+def natural_layout(shape: Sequence[int], collective: bool, packing: int) -> TMEMLayout:
+    """Returns the layout in which the tensor cores leave a product of this shape."""
+    if len(shape) == 2 and shape[0] % 128 == 0:
+        return tmem_default_layout(packing)
+    if len(shape) != 2 or shape[0] != 64 or shape[1] % (2 * packing):
+        raise ValueError(
+            f"A matrix in tensor memory has 128 rows, or 64 and an even number of columns, unlike {tuple(shape)}. "
+            "Pad it, or give it a layout."
+        )
+    return (tmem_m64_collective_layout if collective else tmem_half_lane_layout)(shape[1], packing)

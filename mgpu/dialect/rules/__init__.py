@@ -1,9 +1,16 @@
 """The table of rules: for each op, the layouts it can work in, and the lane-level code that it becomes."""
 
-from mgpu.dialect.rules import asynchronous, boundary, pointwise, shapes, transfers
+from mgpu.dialect.rules import asynchronous, boundary, pointwise, shapes, tensor_memory, transfers
 from mgpu.dialect.rules.rule import Rule
 
-RULES: dict[str, Rule] = {**pointwise.RULES, **shapes.RULES, **transfers.RULES, **asynchronous.RULES, **boundary.RULES}
+RULES: dict[str, Rule] = {
+    **pointwise.RULES,
+    **shapes.RULES,
+    **transfers.RULES,
+    **asynchronous.RULES,
+    **boundary.RULES,
+    **tensor_memory.RULES,
+}
 
 
 def rule_for(name: str) -> Rule | None:

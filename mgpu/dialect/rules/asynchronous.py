@@ -21,7 +21,7 @@ from mgpu.lang.scalars import condition
 from mgpu.lang.threads import warpgroup_barrier
 from mgpu.lang.transforms import TileTransform
 from mgpu.lang.wgmma import wgmma
-from mgpu.layouts.named import WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_TF32
+from mgpu.layouts.named import TMA_INDICES_4_LAYOUT, WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_TF32
 
 
 def by_trial(lower: Callable[[Step], Any]) -> Callable[[Step], MemoryCost]:
@@ -55,6 +55,12 @@ def _copy_options(step: Step, smem: Placed | None, indices: Sequence[Any], predi
         "swizzle": swizzle if swizzle > 16 else None,
         "predicate": one_thread(predicate),
     }
+
+
+def _copy_ways(site: Site, candidates: Candidates) -> Iterable[Way]:
+    """A gather's or scatter's row indices are a copy's only tile."""
+    rows = tuple(candidates.pin(TMA_INDICES_4_LAYOUT, tile) for tile in site.inputs)
+    return [Way(rows, (), pinned_because="the thread that issues the copy needs every index")]
 
 
 def _load(step: Step) -> None:
@@ -115,8 +121,8 @@ def _wgmma(step: Step) -> FragmentedArray:
 
 
 RULES = {
-    async_ops.ASYNC_LOAD.name: Rule(one_layout, _load, by_trial(_load)),
-    async_ops.ASYNC_STORE.name: Rule(one_layout, _store, by_trial(_store)),
+    async_ops.ASYNC_LOAD.name: Rule(_copy_ways, _load, by_trial(_load)),
+    async_ops.ASYNC_STORE.name: Rule(_copy_ways, _store, by_trial(_store)),
     async_ops.ASYNC_PREFETCH.name: Rule(one_layout, _prefetch),
     async_ops.ARRIVE_EXPECT_TX.name: Rule(one_layout, _arrive_expect_tx),
     async_ops.WGMMA.name: Rule(_wgmma_ways, _wgmma, by_trial(_wgmma), is_async=True),

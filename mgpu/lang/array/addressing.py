@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mgpu.ir import targets, types
@@ -84,6 +84,23 @@ def without_rows(view: View, count: int) -> View:
     dimensions = (((count, 0),), *view.dimensions[1:])
     row_bits = [stride * view.memory.element_bits for size, stride in view.dimensions[0] if size > 1]
     return view.respelt(dimensions, *row_bits)
+
+
+def transformed_view(view: View, shape: Sequence[int], transforms: Sequence[Any]) -> View:
+    """Reads shared memory as the array that `transforms` make into its shape."""
+    parts = [(dim, 1) for dim in range(len(shape))]
+    for transform in transforms:
+        if hasattr(transform, "permutation"):
+            parts = [parts[dim] for dim in transform.permutation]
+        else:
+            inner = parts[-len(transform.tiling) :]
+            outer = [(dim, step * size) for (dim, step), size in zip(inner, transform.tiling, strict=True)]
+            parts[-len(inner) :] = outer + inner
+    expected = functools.reduce(lambda sizes, transform: transform.transform_shape(sizes), transforms, tuple(shape))
+    if tuple(expected) != view.shape:
+        raise ValueError(f"The slice becomes shape {tuple(expected)} in shared memory, but that is {view.shape}.")
+    placed = sorted(zip(parts, view.dimensions, strict=True), key=lambda entry: -entry[0][1])
+    return view.respelt(tuple(tuple(d[0] for (of, _), d in placed if of == dim) for dim in range(len(shape))))
 
 
 def element_offset(flat: Value, digits: tuple[tuple[int, int], ...]) -> Any:

@@ -190,6 +190,11 @@ def store(copy: Copy, commit: bool, reduction_op: str | None) -> None:
         lambda p: f"{name}.async.bulk{p.form}.global.shared::cta{reduction}.bulk_group {p.gmem}, {p.smem}{p.size};",
     )
     current_trace().at_exit("await stores", lambda: await_stores(0, read_only=True))
+    finish_store(commit)
+
+
+def finish_store(commit: bool) -> None:
+    """Closes a store's group if asked, and keeps the block alive until its stores have read shared memory."""
     if commit:
         commit_stores()
     else:

@@ -131,9 +131,7 @@ def region_of(
 def _refuse_gathers(gmem_slice: Any) -> None:
     entries = gmem_slice if isinstance(gmem_slice, (tuple, list)) else (gmem_slice,)
     if any(hasattr(entry, "registers") for entry in entries):
-        raise NotImplementedError(
-            "TMA gather and scatter are not available yet. Load the rows with AsyncCopyImplementation.CP_ASYNC."
-        )
+        raise ValueError("Only async_copy takes an array of indices, and only for the first of two dimensions.")
 
 
 def _smem_side(smem_ref: Value | None, gmem_ref: Value, shape: tuple[int, ...]) -> tuple[list[int], int]:
