@@ -141,7 +141,8 @@ class Report:
         for root in (buffers.trace_views(x)[0] for x in site.op.operands if tiles.is_reference(x)):
             if (buffer := self._problem.buffers.get(root)) is not None:
                 subject = self._problem.variables[buffer.variable].subject
-                yield f"{name}: {subject} is stored in {buffer.kind.describe(buffer.options[self._choice[buffer.variable]])}"
+                storage = buffer.kind.describe(buffer.options[self._choice[buffer.variable]])
+                yield f"{name}: {subject} is stored in {storage}"
         if number in self._problem.remarks:
             scope, remarks = self._problem.remarks[number]
             if remark := remarks[tuple(self._choice[variable] for variable in scope)]:

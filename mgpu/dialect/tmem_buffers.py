@@ -55,7 +55,8 @@ class TensorMemory(MemoryKind):
         ]
         makers += {8: [tensor_memory.scales_layout, tensor_memory.b_scales_m64_collective_layout]}.get(bits, [])
         makers += [tensor_memory.sparse_meta_layout] * (bits == 2) + [lambda x=x: x for x in asked]
-        room, fitting = read(allocation, "columns") - offset, {}
+        room = read(allocation, "columns") - offset
+        fitting: dict[Any, Any] = {}
         for make in makers:
             with contextlib.suppress(ValueError):
                 layout = make()

@@ -28,7 +28,7 @@ def TMEM_REF(op: Operation, address: Value) -> None:
 
 def tmem_ref(result: Type, address: Value, columns: int, collective: bool, packing: int | None, layout: Any) -> Value:
     """Returns columns of tensor memory as a memref. Without a `layout`, inference picks one that fits them."""
-    attributes = {"columns": columns, "collective": collective, "packing": packing}
+    attributes: dict[str, Any] = {"columns": columns, "collective": collective, "packing": packing}
     return TMEM_REF(address, results=[result], layout=layout and to_layout_attr(layout), **attributes).result
 
 

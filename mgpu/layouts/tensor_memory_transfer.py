@@ -14,7 +14,6 @@ import numpy as np
 from mgpu.layouts import rearrange
 from mgpu.layouts.convert import plan_convert
 from mgpu.layouts.digits import WARP_SIZE, WARPGROUP_SIZE, Layout, Shape, Table
-from mgpu.layouts.staging import ScratchTooSmall
 from mgpu.layouts.tensor_memory import TMEMLayout
 
 _MOST_WORDS = 64
@@ -80,7 +79,8 @@ def plan_tmem_transfer(tmem: TMEMLayout, registers: Layout, element_bits: int, i
     for shape in _SHAPES:
         for pairs_columns in (True, False) if tmem.vector_length * element_bits == 16 else (False,):
             if tmem.cols_in_shape(registers.shape, element_bits) % (shape.columns << pairs_columns) == 0:
-                with contextlib.suppress(ScratchTooSmall):
+                # A shape may leave no layout, or one that only shared memory could convert.
+                with contextlib.suppress(ValueError):
                     plan = _plan(tmem, registers.shape, shape, pairs_columns)
                     ends = (registers, plan.layout) if is_store else (plan.layout, registers)
                     plans.append(dataclasses.replace(plan, conversion_cost=plan_convert(*ends, element_bits).cost))

@@ -22,7 +22,7 @@ class _Span(NamedTuple):
     """One instruction's share of the columns: where it starts in `b`, how many, and where it lies in `d`."""
 
     first: int
-    count: int
+    width: int
     column: int
     lane: int = 0
 
@@ -90,13 +90,13 @@ def mma(
                 fields.append(f"[{operand(lhs.at(step * _STEP_BITS // 32))}]")
             else:
                 fields.append(operand(matrix_descriptor(lhs, 0, d.shape[0], step * a_step, a_step)))
-            fields.append(operand(matrix_descriptor(rhs, span.first, span.count, step * b_step, b_step)))
+            fields.append(operand(matrix_descriptor(rhs, span.first, span.width, step * b_step, b_step)))
             # An address names a pair of metadata columns, and the selector one of the two.
             pair, selector = divmod(step * metadata_columns, 2)
             if a_sparse_metadata is not None:
                 fields.append(f"[{operand(a_sparse_metadata.at(2 * pair))}]")
             tile, scale_id = divmod(step * scales_per_step, _SCALES_PER_COLUMN)
-            shape = (blocks * d.shape[0], blocks * span.count)
+            shape = (blocks * d.shape[0], blocks * span.width)
             fields.append(operand(i32(form.descriptor(*shape, transposed, selector, scale_id))))
             for scale in filter(None, (a_scale, b_scale)):
                 fields.append(f"[{operand(scale.at(tile * scale.columns * _SCALES_PER_COLUMN // scale.shape[1]))}]")

@@ -103,7 +103,8 @@ class TMEMRef:
         layout = layout or self._default_layout()
         plan = self.plan(layout, is_store=False)
         suffix = None if reduce is None else self._reduction_suffix(plan, reduce, is_signed)
-        words, extremes = [], []
+        words: list[Value] = []
+        extremes: list[Value] = []
         for access in plan.accesses:
             count, form = access.words, _form(plan, access, "pack")
             if suffix is None:
