@@ -1,18 +1,20 @@
 """A ring of buffers and barriers, through which a producer feeds consumers."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from mgpu.lang.barriers import Barrier, BarrierRef, check_count
-from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
+from mgpu.lang.cluster_barriers import ClusterBarrier
 from mgpu.lang.control import Variable
 from mgpu.lang.refs import memref_slice
 from mgpu.lang.scalars import Scalar, select
 from mgpu.lang.scratch import Arena, ScratchKind, array_shape
-from mgpu.lang.threads import WARPS_IN_WARPGROUP, ThreadSubset
+from mgpu.lang.tcgen05.ordering import commit_arrive
+from mgpu.lang.threads import WARPS_IN_WARPGROUP, ThreadSubset, dimensions
+from mgpu.lang.trace import launch_shape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,8 +45,8 @@ class _Cursor:
 class RingRef:
     """What a body gets for a `Ring`. Each thread keeps its own place, across loops and branches."""
 
-    def __init__(self, buffers: Any, full: BarrierRef, empty: CollectiveBarrierRef) -> None:
-        self._buffers, self._full, self._empty = buffers, full, empty
+    def __init__(self, buffers: Any, full: BarrierRef, empty: Any, arrive: Callable[[Any], None]) -> None:
+        self._buffers, self._full, self._empty, self._arrive = buffers, full, empty, arrive
         self._produced, self._consumed, self._released = (_Cursor(full.num_barriers) for _ in range(3))
 
     def produce(self) -> Slot:
@@ -62,7 +64,7 @@ class RingRef:
     def release(self) -> None:
         """Gives the oldest slot that this warpgroup still holds back to the producers."""
         index, _ = self._released.advance()
-        self._empty[index].arrive(scope=ThreadSubset.WARP)
+        self._arrive(self._empty[index])
 
     def _slot(self, index: Scalar) -> Slot:
         return Slot(index, jax.tree.map(lambda ref: memref_slice(ref, index), self._buffers), self._full[index])
@@ -75,6 +77,9 @@ class Ring(ScratchKind):
     A slot is full after `arrivals` arrivals: by default one for each array, as one `async_copy` into each gives.
     It is free again once `consumers` warpgroups have released it, in this block and in every block along
     `collective_dims`. List there each dimension that a copy into the ring is multicast along.
+
+    With `tensor_cores_release`, the consumer is the one thread that calls `tcgen05.mma`, and its `release()` takes
+    effect once its products so far are done. `collective_dims` then names the dimension that pairs two blocks.
     """
 
     slot: Any
@@ -83,6 +88,7 @@ class Ring(ScratchKind):
     consumers: int = 1
     arrivals: int | None = None
     collective_dims: Sequence[Any] = ()
+    tensor_cores_release: bool = False
 
     def __post_init__(self) -> None:
         check_count(self.stages, "A ring's stages", most=1024)
@@ -98,5 +104,9 @@ class Ring(ScratchKind):
     def allocate(self, arena: Arena) -> RingRef:
         arrivals = len(jax.tree.leaves(self.slot)) if self.arrivals is None else self.arrivals
         full = Barrier(arrivals, self.stages).allocate(arena)
+        if self.tensor_cores_release:
+            paired = any(launch_shape().cluster[dim] > 1 for dim in dimensions(self.collective_dims))
+            freed = Barrier(self.consumers, self.stages).allocate(arena)
+            return RingRef(arena.own_arrays, full, freed, lambda barrier: commit_arrive(barrier, paired))
         empty = ClusterBarrier(self.collective_dims, self.consumers * WARPS_IN_WARPGROUP, self.stages).allocate(arena)
-        return RingRef(arena.own_arrays, full, empty)
+        return RingRef(arena.own_arrays, full, empty, lambda barrier: barrier.arrive(scope=ThreadSubset.WARP))

@@ -1,5 +1,6 @@
 """The kernel library. It is written with mgpu's public names only, so each kernel is also an example."""
 
 from mgpu.ops.gemm.api import matmul
+from mgpu.ops.gemm.scaled_api import scaled_matmul
 
-__all__ = ["matmul"]
+__all__ = ["matmul", "scaled_matmul"]

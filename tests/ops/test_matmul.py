@@ -98,5 +98,5 @@ def test_bad_operands_are_refused(a, b, options, error, message):
 
 
 def test_a_target_without_a_kernel_is_refused():
-    with mgpu.target("sm_80"), pytest.raises(NotImplementedError, match="only for sm_90a"):
+    with mgpu.target("sm_80"), pytest.raises(NotImplementedError, match="Hopper and Blackwell"):
         mgpu.ops.matmul(np.zeros((8, 8), BF16), np.zeros((8, 8), BF16))

@@ -1,1 +1,1 @@
-"""Matrix multiplication. Read `hopper.py` first: it puts the scheduler, the main loop and the epilogue together."""
+"""Matrix products. Read `hopper.py` or `blackwell.py` first: each joins a scheduler, a main loop and an epilogue."""

@@ -17,7 +17,7 @@ WGMMA_ROWS = 64
 STAGING_BUFFERS = 2
 
 _MOST_STAGES = 8
-_BARRIER_BYTES = 1024
+BARRIER_BYTES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,9 @@ class Problem:
     dtype: np.dtype[Any]
     out_dtype: np.dtype[Any]
     transpose_b: bool = False
+    # Each run of `scale_block` values along K has a scale of this type.
+    scale_dtype: np.dtype[Any] | None = None
+    scale_block: int = 0
 
     @property
     def k_steps(self) -> int:
@@ -84,7 +87,7 @@ _HIDDEN_TRAFFIC_SHARE = 0.1
 def candidates(problem: Problem, multiprocessors: int, shared_memory_bytes: int) -> Iterator[Config]:
     """Yields the configurations that fit a GPU."""
     for (tile_m, tile_n, consumers), cluster in itertools.product(_TILES, _CLUSTERS):
-        free = shared_memory_bytes - _BARRIER_BYTES - consumers * STAGING_BUFFERS * WGMMA_ROWS * SWIZZLE
+        free = shared_memory_bytes - BARRIER_BYTES - consumers * STAGING_BUFFERS * WGMMA_ROWS * SWIZZLE
         stages = min(_MOST_STAGES, free // ((tile_m + tile_n) * SWIZZLE))
         config = Config(tile_m, tile_n, consumers, stages, cluster, clusters=1, band=1, overlap_stores=False)
         along_m, along_n = config.tile_counts(problem)
