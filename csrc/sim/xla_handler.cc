@@ -32,6 +32,21 @@ void pass_arguments(Grid& grid, const call::Launch& launch, const std::vector<vo
   }
 }
 
+// The checker gives its advice in PTX. Kernels that come through XLA were written in mgpu.
+void translate_advice(Report& report) {
+  constexpr std::pair<std::string_view, std::string_view> kNames[] = {
+      {"Put fence.proxy.async after", "mgpu.commit_shared()"},
+      {"Put a barrier", "mgpu.warpgroup_barrier() or mgpu.block_barrier()"},
+      {"Put a warp barrier", "mgpu.warp_barrier()"},
+      {"Commit the wgmma", "mgpu.wgmma_commit() and mgpu.wgmma_wait()"},
+      {"wait for it with cp.async.bulk", "ctx.await_async_copy()"},
+      {"Wait on the copy's mbarrier", "barrier.wait()"},
+  };
+  for (Finding& finding : report.findings)
+    for (auto [advice, name] : kNames)
+      if (finding.message.rfind(advice) != std::string::npos) finding.message += cat(" (In mgpu: ", name, ".)");
+}
+
 ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
   try {
     call::Call decoded = call::DecodeCall(attributes);
@@ -42,6 +57,7 @@ ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi
               policy.options);
     pass_arguments(grid, launch, call::BufferAddresses(launch, operands, results));
     run_interruptibly(grid);
+    translate_advice(grid.report);
     std::string error = policy.conclude(grid.report);
     return error.empty() ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kAborted, error);
   } catch (const std::exception& error) {

@@ -70,8 +70,8 @@ void report_deadlock(const std::vector<std::unique_ptr<Cluster>>& resident, bool
       list += cat("\n  ", program.where(*group.at), ": ", group.count > 1 ? "warps " : "warp ", group.who, " of ",
                   group.block->name(), group.count > 1 ? " wait " : " waits ", group.reason, ".");
   }
-  finding.message = cat(all.empty() ? "" : program.where(*all.front().at) + ": ", name_of(finding.kind),
-                        ": every thread that is left waits, and no work is in flight.", list);
+  finding.message = cat(all.empty() ? "" : program.where(*all.front().at) + ": ",
+                        "every thread that is left waits, and no work is in flight.", list);
   if (blocks_are_queued && spins_on_memory)
     finding.message +=
         cat("\n  The device is full with ", resident.size() * resident.front()->blocks.size(),

@@ -189,6 +189,8 @@ void Grid::run() {
     work(capacity);
   }
   report.steps = steps_;
+  // An undefined value is more often the effect of a hazard than a mistake of its own.
+  std::ranges::stable_partition(report.findings, [](const Finding& f) { return f.kind != Kind::uninitialized; });
   try {
     if (failure_) std::rethrow_exception(failure_);
   } catch (Fault& fault) {
