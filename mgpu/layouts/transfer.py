@@ -123,10 +123,21 @@ def _plan_matrices(shape: MatrixShape, offsets: Table, chosen: Table, memory: Me
     if found is None:
         return None
     slots, rows = found
+    plan = _group_matrices(shape, chosen[slots], rows, memory)
+    # With an odd number of tiles in a row, pairs of matrices from different rows keep every access on one address.
+    for distance in range(3, len(slots) // 4 + 1, 2):
+        if len(plan.bases) > 1 and len(slots) % (4 * distance) == 0:
+            order = np.arange(len(slots)).reshape(-1, 2, distance, 2).transpose(0, 2, 1, 3).ravel()
+            other = _group_matrices(shape, chosen[slots[order]], rows[:, order], memory)
+            plan = min(plan, other, key=lambda plan: len(plan.bases))
+    return plan
+
+
+def _group_matrices(shape: MatrixShape, slots: Table, rows: Table, memory: Memory) -> TransferPlan:
     groups, starts, done = [], [], 0
     while done < len(slots):
         count = next(n for n in (4, 2, 1) if n * shape.words <= 4 and done + n <= len(slots))
-        groups.append(chosen[slots[done : done + count]].ravel().tolist())
+        groups.append(slots[done : done + count].ravel().tolist())
         given = rows[:, done : done + count].reshape(len(rows), -1)
         starts.append(np.tile(given, WARP_SIZE // given.shape[1]).ravel())
         done += count
