@@ -142,6 +142,32 @@ def nvcc_cluster_rotate():
 
 
 @case
+def nvcc_cub_radix_sort():
+    x = integers(512, below=2**31) - 2**30
+    return Case(Launch(nvcc("libraries.cu"), [x], "radix_sort", block=(128,)), 0, np.sort(x))
+
+
+@case
+def nvcc_cub_scan_and_reduce():
+    x = integers(97)
+    return Case(Launch(nvcc("libraries.cu"), [x], "scan_and_reduce", block=(96,)), 0, [*x[:96].cumsum(), x[:96].sum()])
+
+
+@case
+def nvcc_cooperative_groups():
+    x = integers(4, 2, 8)
+    expected = np.stack([x[:, 0].sum(1, keepdims=True).repeat(8, 1), np.where(np.arange(8) % 2, 8, x[:, 1])], 1)
+    return Case(Launch(nvcc("libraries.cu"), [x], "group_sums", block=(64,)), 0, expected)
+
+
+@case
+def nvcc_barrier_copy():
+    x = integers(256)
+    args = [x, np.zeros_like(x), np.zeros(1, "i")]
+    return Case(Launch(nvcc("libraries.cu"), args, "barrier_copy", block=(256,)), 1, x[::-1])
+
+
+@case
 def nvcc_tma_wgmma_matmul():
     a, b = normal(384, 320, dtype=ml_dtypes.bfloat16), normal(256, 320, dtype=ml_dtypes.bfloat16, seed=1)
     args = [TensorMap(a, (128, 64), 128), TensorMap(b, (256, 64), 128), np.zeros((384, 256), "f")]
