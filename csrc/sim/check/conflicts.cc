@@ -80,8 +80,8 @@ class Visit {
     if (known.done < old.tick) return Hazard::unordered;
     if (old.kind == Access::read) return Hazard::none;
     if (!old.asynchronous && known.visible < old.tick) return Hazard::unpublished;
-    bool crosses_proxies =
-        now_.async_proxy && !old.async_proxy && !old.asynchronous && place_.memory->space != Space::tensor;
+    bool crosses_proxies = now_.async_proxy && now_.asynchronous && !old.async_proxy && !old.asynchronous &&
+                           place_.memory->space != Space::tensor;
     return crosses_proxies && (global_ ? known.fenced_global : known.fenced_shared) < old.tick ? Hazard::unfenced
                                                                                                : Hazard::none;
   }

@@ -18,7 +18,7 @@ Block::Block(Cluster& cluster, u32 rank) : cluster(cluster), rank(rank) {
   shared.name = grid.shape.cluster.count() > 1 ? cat("the shared memory of ", name()) : "shared memory";
   shared.space = Space::shared;
   shared.owner = this;
-  shared.start = kSharedStart;
+  shared.start = grid.program.shared_start;
   shared.allocate(grid.program.dynamic_shared_start + grid.shape.dynamic_shared_bytes, grid.options.make_observer);
 }
 

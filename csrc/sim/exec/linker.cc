@@ -73,6 +73,7 @@ std::optional<Operand> Linker::find_register(std::string_view name) {
         return register_of(range->second, index);
     }
   }
+  if (name.starts_with("%reserved_smem_offset")) program_.shared_start = 0;
   if (auto special = find_special_register(name)) return special_register(name, special->value, special->bits);
   return std::nullopt;
 }

@@ -103,6 +103,7 @@ struct Program {
   u32 slots = kSinkSlots;
   std::vector<SpecialRegister> specials;
   u32 parameter_bytes = 0;
+  u32 shared_start = kSharedStart;  // 0 for a kernel that asks where the reserved bytes are.
   u32 dynamic_shared_start = kSharedStart;
   std::vector<u8> constants;
   std::vector<GlobalVariable> globals;  // Buffers 0, 1, ...; the launch's own follow.

@@ -44,6 +44,11 @@ constexpr std::pair<std::string_view, SpecialRegisterInfo> kRegisters[] = {
     SCALAR("%lanemask_ge", 32, ~low_bits(lane)),
     SCALAR("%dynamic_smem_size", 32, shape(w).dynamic_shared_bytes),
     SCALAR("%total_smem_size", 32, round_up(w.block.shared.size - kSharedStart, 128)),
+    SCALAR("%reserved_smem_offset_begin", 32, 0),
+    SCALAR("%reserved_smem_offset_0", 32, 0),
+    SCALAR("%reserved_smem_offset_1", 32, kSharedStart / 4),
+    SCALAR("%reserved_smem_offset_end", 32, kSharedStart),
+    SCALAR("%reserved_smem_offset_cap", 32, kSharedStart),
     SCALAR("%aggr_smem_size", 32, round_up(w.block.shared.size, 128)),
 };
 

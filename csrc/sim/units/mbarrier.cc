@@ -16,7 +16,8 @@ MBarrier& slot_at(Warp& warp, Space space, u64 address, int lane, Access::Kind k
   if (place.memory->space != Space::shared)
     warp.fault(Kind::barrier_misuse,
                cat(warp.opcode(), " is given ", describe(place, 8), ", but mbarriers live in shared memory."));
-  warp.observe(lane_bit(lane), {kind, kind == Access::read ? Scope::cluster : Scope::none}, place, 8);
+  // Barriers serve both proxies, so a copy needs no proxy fence to reuse their bytes.
+  warp.observe(lane_bit(lane), {kind, kind == Access::read ? Scope::cluster : Scope::none, true}, place, 8);
   MBarrier& barrier = place.memory->owner->attachments.get<MBarriers>().by_offset[place.offset];
   barrier.place = place;
   return barrier;
@@ -180,7 +181,7 @@ MBarrier& MBarrier::at(Warp& warp, Space space, u64 address, int lane) {
 }
 
 std::string MBarrier::name() const {
-  return cat("the mbarrier at byte ", place.offset - kSharedStart, " of ", place.memory->name);
+  return cat("the mbarrier at byte ", place.offset - place.memory->start, " of ", place.memory->name);
 }
 
 std::string MBarrier::state() const {
