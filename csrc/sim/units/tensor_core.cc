@@ -42,10 +42,12 @@ void unpack_elements(const u8* bytes, Type type, int count, float* out) {
     case Type::f16: return each(u16{}, look_up(values_of<Type::f16>()));
     case Type::e4m3: return each(u8{}, look_up(values_of<Type::e4m3>()));
     case Type::e5m2: return each(u8{}, look_up(values_of<Type::e5m2>()));
+    case Type::e2m3: return each(u8{}, look_up(values_of<Type::e2m3>()));
+    case Type::e3m2: return each(u8{}, look_up(values_of<Type::e3m2>()));
     default:
       for (int i = 0, bits = bits_of(type); i < count; ++i) {
         u64 raw = bytes[i * bits / 8] >> i * bits % 8;
-        out[i] = is_real(type) ? real_value(raw, type) : s64(extend(raw, type));
+        out[i] = type == Type::e2m1 ? values_of<Type::e2m1>()[raw & 15] : s64(extend(raw, type));
       }
   }
 }

@@ -1,58 +1,13 @@
 // Hopper's warpgroup matrix multiply (PTX ISA 9.7.15). Each warp computes its own 16 rows.
 // A commit group belongs to the warpgroup: once any warp has waited for it, none still reads shared memory for it.
 #include "sim/exec/decoder.h"
+#include "sim/units/shared_operand.h"
 #include "sim/units/tensor_core.h"
-#include "sim/units/tensor_map.h"
 
 namespace sim {
 namespace {
 
-constexpr int kMaxColumns = 256, kMaxDepth = 256, kChunkBytes = 16;
-
-// The 32 bytes of k that an instruction takes from some rows of a matrix in shared memory, as 16-byte chunks.
-struct SharedOperand {
-  SharedOperand() = default;
-  // K-major chunks are listed [row][2]. MN-major ones are listed [k][rows / 8], and have 16-bit elements.
-  SharedOperand(Warp& warp, u64 descriptor, int first_row, int rows, bool mn_major) : rows(rows), mn_major(mn_major) {
-    constexpr u32 kSpans[] = {16, 128, 64, 32};
-    u32 start = bit_field(descriptor, 0, 14) << 4, leading = bit_field(descriptor, 16, 14) << 4;
-    u32 stride = bit_field(descriptor, 32, 14) << 4, span = kSpans[descriptor >> 62];
-    u32 phase = bit_field(descriptor, 49, 3) << 7, per_span = span / kChunkBytes;
-    chunks.reserve(2 * rows);
-    auto add = [&](u32 offset) { chunks.push_back(swizzled(start + offset - phase, span) + phase); };
-    for (int row = first_row; !mn_major && row < first_row + rows; ++row) {
-      add(row / 8 * stride + row % 8 * span);
-      add(row / 8 * stride + row % 8 * span + (span == 16 ? leading : kChunkBytes));
-    }
-    for (int k = 0; mn_major && k < 16; ++k)
-      for (u32 group = first_row / 8; group < u32(first_row + rows) / 8; ++group)
-        add(k % 8 * span + (span == 16 ? group * stride + k / 8 * leading
-                                       : (group & (per_span - 1)) * kChunkBytes +
-                                             (group >> std::countr_zero(per_span)) * leading + k / 8 * stride));
-    auto [least, most] = std::ranges::minmax(chunks);
-    for (u32 chunk : {least, most}) warp.resolve(Space::shared, chunk & low_bits(kRankShift), kChunkBytes, 1, false, 0);
-    if (most >> kRankShift)
-      warp.fault(Kind::invalid_operand, cat("the matrix descriptor ", Hex{descriptor}, " is not valid."));
-  }
-
-  // Gives [row][k] if K-major, else [k][row]. Calls `undefined` for rows with undefined elements.
-  void unpack(Memory& shared, Type type, float* out, const std::function<void(int)>& undefined) const {
-    u8 bytes[2 * kMaxColumns * kChunkBytes];
-    for (size_t i = 0; i < chunks.size(); ++i) {
-      Place chunk{&shared, chunks[i]};
-      std::memcpy(bytes + i * kChunkBytes, chunk.data(), kChunkBytes);
-      if (!chunk.has_undefined(kChunkBytes)) continue;
-      if (!mn_major) undefined(i / 2);
-      for (int j = 0; mn_major && j < 8; ++j)
-        if ((chunk + 2 * j).is_undefined(2)) undefined(i * 8 % rows + j);
-    }
-    unpack_elements(bytes, type, chunks.size() * kChunkBytes * 8 / bits_of(type), out);
-  }
-
-  std::vector<u32> chunks;
-  int rows = 0;
-  bool mn_major = false;
-};
+constexpr int kMaxColumns = 256, kMaxDepth = 256;
 
 class Wgmma;
 
@@ -114,12 +69,10 @@ class Wgmma {
     Multiplications& unit = warp.unit<Multiplications>();
     Multiplication& work = unit.pending.emplace_back();
     if (a_descriptor_)
-      work.a = {warp, warp.get(a_descriptor_, 0), int(warp.index % 4 * kTileRows), kTileRows, a_transposed_};
-    work.b = {warp, warp.get(b_descriptor_, 0), 0, columns_, b_transposed_};
+      work.a = {warp, warp.get(a_descriptor_, 0), {a_type_}, int(warp.index % 4 * kTileRows), kTileRows, a_transposed_};
+    work.b = {warp, warp.get(b_descriptor_, 0), {b_type_}, 0, columns_, b_transposed_};
     Access access{Access::read, Scope::none, true, &unit.queue.timeline, unit.queue.next_tick()};
-    for (const SharedOperand* operand : {&work.a, &work.b})
-      for (size_t i = 0; warp.observer && i < operand->chunks.size(); ++i)
-        warp.observe(lanes, access, {&warp.block.shared, operand->chunks[i]}, kChunkBytes);
+    for (const SharedOperand* operand : {&work.a, &work.b}) operand->announce(warp, lanes, access, warp.block.shared);
     capture_registers(warp, work);
     warp.in_flight.promise(warp, work.result, accumulator_, a_registers_);
     work.instruction = this, work.tick = access.tick;
@@ -190,15 +143,14 @@ class Wgmma {
         unit.sums.resize(kMaxColumns * kTileRows);
     float *a = unit.a.data(), *staging = unit.sums.data();
     if (a_descriptor_) {
-      work.a.unpack(warp.block.shared, a_type_, a_transposed_ ? a : staging,
-                    [&](int row) { work.undefined.rows |= 1 << row; });
+      work.a.unpack(warp.block.shared, a_transposed_ ? a : staging, [&](int row) { work.undefined.rows |= 1 << row; });
       for (int row = 0; !a_transposed_ && row < kTileRows; ++row)
         for (int k = 0; k < depth_; ++k) a[k * kTileRows + row] = staging[row * depth_ + k];
     } else {
       unpack_a_fragment(work.a_words.data(), 4, a_type_, a);
     }
     for (int i = 0; negated_ && i < depth_ * kTileRows; ++i) a[i] = -a[i];
-    work.b.unpack(warp.block.shared, b_type_, unit.b.data(), [&](int column) { work.undefined.add_column(column); });
+    work.b.unpack(warp.block.shared, unit.b.data(), [&](int column) { work.undefined.add_column(column); });
     begin_sums(work.result.words.data(), kTileRows, columns_, type_, unit.sums.data());
     multiply_tile(a, unit.b.data(), columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1,
                   unit.sums.data(), true);

@@ -1,0 +1,67 @@
+#include "sim/units/shared_operand.h"
+
+#include "sim/units/tensor_core.h"
+#include "sim/units/tensor_map.h"
+
+namespace sim {
+
+void ElementFormat::decompress(const u8* chunk, u8* out) const {
+  for (int i = 0; i < 16; ++i) {
+    int bit = i * padded_bits;
+    out[i] = bit_field(chunk[bit / 8] | chunk[bit / 8 + 1] << 8, bit % 8, padded_bits) << (6 - padded_bits);
+  }
+}
+
+void ElementFormat::unpack(const u8* bytes, int chunks, float* out) const {
+  if (padded_bits != 4) return unpack_elements(bytes, type, chunks * per_chunk(), out);
+  for (int i = 0; i < chunks * 16; i += 2) {
+    u8 pair = bit_field(bytes[i], 2, 4) | bit_field(bytes[i + 1], 2, 4) << 4;
+    unpack_elements(&pair, type, 2, out + i);
+  }
+}
+
+SharedOperand::SharedOperand(Warp& warp, u64 descriptor, ElementFormat format, int first_row, int rows, bool mn_major,
+                             int depth_bytes)
+    : format(format), rows(rows), mn_major(mn_major) {
+  constexpr u32 kSpans[] = {16, 128, 64, 32};
+  bool wide_atoms = descriptor >> 61 == 1 && warp.program.architecture >= 100;
+  u32 start = bit_field(descriptor, 0, 14) << 4, leading = bit_field(descriptor, 16, 14) << 4;
+  u32 stride = bit_field(descriptor, 32, 14) << 4, span = wide_atoms ? 128 : kSpans[descriptor >> 62];
+  u32 phase = bit_field(descriptor, 49, 3) << 7, per_span = span / kChunkBytes, atom = wide_atoms ? 32 : 16;
+  int per_row = depth_bytes / kChunkBytes, per_chunk = format.per_chunk(), lines = wide_atoms ? 4 : 8;
+  chunks.reserve(per_row * rows);
+  auto add = [&](u32 offset) { chunks.push_back(swizzled(start + offset - phase, span, atom) + phase); };
+  for (int row = first_row; !mn_major && row < first_row + rows; ++row)
+    for (int i = 0; i < per_row; ++i) add(row / 8 * stride + row % 8 * span + i * (span == 16 ? leading : kChunkBytes));
+  for (int k = 0; mn_major && k < per_row * per_chunk; ++k)
+    for (u32 group = first_row / per_chunk, end = (first_row + rows) / per_chunk; group < end; ++group)
+      add(k % lines * span + (span == 16 ? group * stride + k / lines * leading
+                                         : (group & (per_span - 1)) * kChunkBytes +
+                                               (group >> std::countr_zero(per_span)) * leading + k / lines * stride));
+  auto [least, most] = std::ranges::minmax(chunks);
+  for (u32 chunk : {least, most}) warp.resolve(Space::shared, chunk & low_bits(kRankShift), kChunkBytes, 1, false, 0);
+  if (most >> kRankShift)
+    warp.fault(Kind::invalid_operand, cat("the matrix descriptor ", Hex{descriptor}, " is not valid."));
+}
+
+void SharedOperand::announce(Warp& warp, Mask lanes, const Access& access, Memory& shared) const {
+  for (size_t i = 0; warp.observer && i < chunks.size(); ++i)
+    warp.observe(lanes, access, {&shared, chunks[i]}, format.data_bytes());
+}
+
+void SharedOperand::unpack(Memory& shared, float* out, const std::function<void(int)>& undefined) const {
+  u8 bytes[256 * 64];  // The most rows, by the most bytes of k.
+  int per_chunk = format.per_chunk(), data_bytes = format.data_bytes();
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    Place chunk{&shared, chunks[i]};
+    if (format.padded_bits) format.decompress(chunk.data(), bytes + i * kChunkBytes);
+    else std::memcpy(bytes + i * kChunkBytes, chunk.data(), kChunkBytes);
+    if (!chunk.has_undefined(data_bytes)) continue;
+    if (!mn_major) undefined(i / (chunks.size() / rows));
+    for (int j = 0; mn_major && j < per_chunk; ++j)
+      if ((chunk + j * data_bytes / per_chunk).is_undefined(bytes_of(format.type))) undefined(i * per_chunk % rows + j);
+  }
+  format.unpack(bytes, chunks.size(), out);
+}
+
+}  // namespace sim

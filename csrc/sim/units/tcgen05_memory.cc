@@ -1,0 +1,215 @@
+// Allocation of tensor memory (PTX ISA 9.7.16.7).
+#include "sim/units/tcgen05_memory.h"
+
+namespace sim {
+namespace {
+
+struct FirstGroup {
+  const Instruction* instruction = nullptr;
+  int size = 0;
+};
+
+Block& peer_of(Warp& warp) { return warp.cluster.blocks[warp.block.rank ^ 1]; }
+
+u32 column_count(Warp& warp, Mask lanes, Operand operand) {
+  u32 count = warp_wide_value(warp, lanes, operand);
+  if (count < kAllocationUnit || count > kTensorColumns || !std::has_single_bit(count))
+    warp.fault(Kind::tmem_misuse,
+               cat(warp.opcode(), " is given ", count, " columns. Round the count up to 32, 64, 128, 256 or 512."));
+  return count;
+}
+
+// Calls `attempt` until it succeeds. In a pair, the peer must first have begun the same step.
+void act_together(Warp& warp, Mask lanes, BlockGroup group, std::function<bool()> attempt) {
+  group.check(warp);
+  TensorMemory &own = TensorMemory::of(warp.block), &peer = group.size == 2 ? TensorMemory::of(peer_of(warp)) : own;
+  auto peer_is_here = [&peer, step = ++own.collectives] { return peer.collectives >= step; };
+  auto ready = [=, &warp] {
+    if (peer_is_here()) return attempt();
+    group.blocks(warp);
+    return false;
+  };
+  warp.cluster.made_progress();
+  if (ready()) return;
+  warp.suspend(lanes, {ready, [=, &own] {
+                         if (peer_is_here()) return cat("for free tensor memory, of which ", own.allocations());
+                         return std::string("for a warp of its peer block to execute the same tcgen05 instruction");
+                       }});
+}
+
+void check_permit(Warp& warp, TensorMemory& memory, u32 count) {
+  if (memory.relinquished_at)
+    warp.fault(Kind::tmem_misuse,
+               cat(warp.opcode(), " comes after ", warp.cite(*memory.relinquished_at),
+                   ", which gave up the right to allocate. Relinquish the permit after the last allocation."),
+               memory.relinquished_at);
+  if (count > memory.last_count)
+    warp.hazard(Kind::tmem_misuse, memory.last_allocation, [&] {
+      return cat(warp.opcode(), " asks for ", count, " columns after ", warp.cite(*memory.last_allocation), " took ",
+                 memory.last_count, ". A block's allocations must not grow: make the largest first.");
+    });
+  memory.last_allocation = warp.instruction, memory.last_count = count;
+}
+
+void decode_allocate(Decoder& d) {
+  BlockGroup group(d);
+  d.converge();
+  d.type({Type::b32});
+  Address result = d.address(0, d.space());
+  d.run([=, columns = d.steering(1, Type::u32)](Warp& warp, Mask lanes) {
+    u32 count = column_count(warp, lanes, columns);
+    TensorMemory& memory = TensorMemory::of(warp.block);
+    Place place = warp.resolve(result, 0, 4, 4, true);
+    check_permit(warp, memory, count);
+    act_together(warp, lanes, group, [=, &warp, &memory] {
+      std::optional<u32> column = memory.allocate(warp, count);
+      if (!column) return false;
+      warp.observe(lanes, {Access::write}, place, 4);
+      if (warp.observer) warp.observer->converge(warp, lanes);
+      std::memcpy(place.data(), &*column, 4);
+      place.set_undefined(4, false);
+      return true;
+    });
+  });
+}
+
+void decode_release(Decoder& d) {
+  BlockGroup group(d);
+  d.converge();
+  Operand address = d.steering(0, d.type({Type::b32})), columns = d.steering(1, Type::u32);
+  d.run([=](Warp& warp, Mask lanes) {
+    TensorMemory::of(warp.block)
+        .release(warp, warp_wide_value(warp, lanes, address), column_count(warp, lanes, columns));
+    act_together(warp, lanes, group, [] { return true; });
+  });
+}
+
+void decode_relinquish(Decoder& d) {
+  BlockGroup group(d);
+  d.converge();
+  d.run([=](Warp& warp, Mask) {
+    group.check(warp);
+    TensorMemory::of(warp.block).relinquished_at = warp.instruction;
+  });
+}
+
+const Opcodes kOpcodes = {{"tcgen05.alloc", decode_allocate},
+                          {"tcgen05.dealloc", decode_release},
+                          {"tcgen05.relinquish_alloc_permit", decode_relinquish}};
+
+}  // namespace
+
+TensorMemory& TensorMemory::of(Block& block) {
+  TensorMemory& memory = block.attachments.get<TensorMemory>();
+  if (!std::exchange(memory.block_, &block)) block.on_exit.push_back([&](Warp& last) { memory.check_exit(last); });
+  return memory;
+}
+
+void TensorMemory::touch(Warp& warp, const TensorAccess& access, u32 column, u32 count) {
+  for (u64 unit = column / kAllocationUnit; unit * kAllocationUnit < u64{column} + count; ++unit)
+    if (unit >= owners_.size() || !owners_[unit])
+      warp.fault(Kind::tmem_misuse,
+                 cat(warp.opcode(), " uses columns ", column, "..", u64{column} + count - 1,
+                     " of the tensor memory of ", block_->name(), ", where ", allocations(),
+                     ". Allocate enough columns, and use them only between the allocation and its release."));
+  if (warp.observer) history_.check_and_record(warp, *block_, access, column, count);
+}
+
+std::optional<u32> TensorMemory::allocate(Warp& warp, u32 count) {
+  for (u32 column = 0; column < kTensorColumns; column += count) {
+    std::span units(&owners_[column / kAllocationUnit], count / kAllocationUnit);
+    if (std::ranges::any_of(units, std::identity())) continue;
+    std::ranges::fill(units, warp.instruction);
+    cells_.resize(std::max<size_t>(cells_.size(), (column + count) * kTensorLanes));
+    undefined_.resize(cells_.size());
+    std::memset(cells(column, 0), kPoison, count * kTensorLanes * sizeof(u32));
+    std::memset(undefined(column, 0), warp.observer ? kUndefinedCell : 0, count * kTensorLanes);
+    return column;
+  }
+  return std::nullopt;
+}
+
+void TensorMemory::release(Warp& warp, u32 column, u32 count) {
+  if (column % kAllocationUnit)
+    warp.fault(Kind::tmem_misuse,
+               cat(warp.opcode(), " is given the address ", Hex{column}, ". Pass the one that tcgen05.alloc wrote."));
+  touch(warp, {TensorAccess::release, true, ~TensorLanes()}, column, count);
+  std::fill_n(&owners_[column / kAllocationUnit], count / kAllocationUnit, nullptr);
+}
+
+std::string TensorMemory::allocations() const {
+  std::string ranges;
+  for (size_t unit = 0; unit < owners_.size(); ++unit) {
+    if (!owners_[unit]) continue;
+    if (!unit || !owners_[unit - 1]) ranges += cat(ranges.empty() ? "" : ", ", unit * kAllocationUnit);
+    if (unit + 1 == owners_.size() || !owners_[unit + 1]) ranges += cat("..", (unit + 1) * kAllocationUnit - 1);
+  }
+  return ranges.empty() ? "no columns are allocated" : cat("columns ", ranges, " are allocated");
+}
+
+void TensorMemory::check_exit(Warp& last) const {
+  auto owner = std::ranges::find_if(owners_, std::identity());
+  if (owner == owners_.end()) return;
+  Warp::Impersonation as_owner(last, *owner);
+  last.fault(Kind::tmem_misuse,
+             cat(last.opcode(), " is never undone: ", allocations(), " when ", block_->name(), " exits at ",
+                 last.program.where(*block_->exited_at), ". Release tensor memory with tcgen05.dealloc on every path."),
+             block_->exited_at);
+}
+
+BlockGroup::BlockGroup(Decoder& d) : size(1 + d.required_choice({"cta_group::1", "cta_group::2"})) {
+  require_tcgen05(d);
+}
+
+void BlockGroup::check(Warp& warp) const {
+  FirstGroup& first = warp.cluster.attachments.get<FirstGroup>();
+  if (!first.instruction) first = {warp.instruction, size};
+  if (first.size != size)
+    warp.fault(Kind::tmem_misuse,
+               cat(warp.opcode(), " and ", warp.cite(*first.instruction),
+                   " differ in .cta_group. Make all of a kernel's tcgen05 instructions collective, or none."),
+               first.instruction);
+  if (warp.cluster.blocks.size() % size)
+    warp.fault(Kind::tmem_misuse, cat(warp.opcode(), " works on pairs of blocks, but the cluster has ",
+                                      warp.cluster.blocks.size(), ". Launch clusters of an even size."));
+}
+
+std::vector<Block*> BlockGroup::blocks(Warp& warp) const {
+  check(warp);
+  if (size == 1) return {&warp.block};
+  if (const Block& peer = peer_of(warp); peer.exited_at)
+    warp.fault(Kind::tmem_misuse,
+               cat(warp.opcode(), " needs its peer, ", peer.name(), ", which has exited at ",
+                   warp.program.where(*peer.exited_at), ". Keep both blocks alive with a cluster barrier."),
+               peer.exited_at);
+  return {&warp.cluster.blocks[warp.block.rank & ~1], &warp.cluster.blocks[warp.block.rank | 1]};
+}
+
+void require_tcgen05(Decoder& d) {
+  d.require(d.architecture() >= 100 && d.architecture() < 120, "tcgen05 needs a target such as sm_100a or sm_103a");
+}
+
+u64 checked_matrix_descriptor(Warp& warp, u64 descriptor) {
+  u64 mode = descriptor >> 61;
+  const char* problem = bit_field(descriptor, 46, 3) != 1 ? "bits 46 to 48 must hold 1, unlike in wgmma's descriptors"
+                        : mode > 1 && mode % 2            ? "its swizzling mode must be 0, 1, 2, 4 or 6"
+                        : bit_field(descriptor, 52, 1)    ? "the simulator lacks absolute leading addresses (bit 52)"
+                                                          : nullptr;
+  if (problem)
+    warp.fault(Kind::invalid_operand,
+               cat(warp.opcode(), " cannot use the matrix descriptor ", Hex{descriptor}, ": ", problem, "."));
+  return descriptor;
+}
+
+u32 warp_wide_value(Warp& warp, Mask lanes, Operand operand) {
+  if (lanes != kAllLanes)
+    warp.fault(Kind::tmem_misuse, cat("only ", std::popcount(lanes), " threads of ", warp.name(), " execute ",
+                                      warp.opcode(), ". All 32 must execute it together."));
+  for (int lane = 1; lane < kLanes; ++lane)
+    if (warp.get(operand, lane) != warp.get(operand, 0))
+      warp.fault(Kind::tmem_misuse, cat("the threads of ", warp.name(), " give ", warp.opcode(),
+                                        " different operands. All must give the same address and count."));
+  return warp.get(operand, 0);
+}
+
+}  // namespace sim

@@ -1,0 +1,185 @@
+// Also the instructions that order the work: waits, fences and commits (PTX ISA 9.7.16.8.5, 9.7.16.11 and 9.7.16.12).
+//
+// Finished work passes from thread to thread like any write, by release and acquire: Triton and CUTLASS emit no
+// tcgen05.fence at all. The fences are needed around relaxed synchronization, and to pipeline work across threads.
+#include "sim/units/mbarrier.h"
+#include "sim/units/tcgen05_memory.h"
+
+namespace sim {
+namespace {
+
+using Record = TensorHistory::Record;
+
+struct WarpOrder {
+  std::map<int, TensorPipeline> pipelines;  // By lane.
+  Clock at_last_fence;                      // What it knew at its last tcgen05.fence::after_thread_sync.
+};
+
+struct ClusterOrder {
+  std::vector<const Timeline*> timelines;  // Of all tcgen05 work.
+};
+
+// No proxy fence concerns these timelines, so `fenced_global` is free to say what has passed a tcgen05 fence.
+void pass_fence(Cluster& cluster, Clock& clock, bool before_sync) {
+  for (const Timeline* timeline : cluster.attachments.get<ClusterOrder>().timelines) {
+    if (timeline->agent < 0) continue;
+    Knowledge& known = clock.at(timeline->agent);
+    known.join(before_sync ? Knowledge{.fenced_global = known.visible} : Knowledge{.visible = known.fenced_global});
+  }
+}
+
+// The ISA's pairs, and one that it leaves out but Triton and CUTLASS rely on to reuse scales and A: a multiplication
+// has read its operands before later work overwrites them.
+bool is_pipelined(const Record& old, const TensorAccess& now) {
+  if (!old.pipeline || !now.pipeline) return false;
+  if (!old.writes) return true;
+  if (old.operation == TensorAccess::multiply)
+    return now.operation == TensorAccess::shift || old.accumulator == now.accumulator;
+  if (now.operation == TensorAccess::multiply || now.pipeline->last_multiply > old.tick) return true;
+  return old.operation == TensorAccess::shift && now.operation == TensorAccess::copy_four_rows;
+}
+
+struct Hazard {
+  Kind kind;
+  std::string_view advice;
+};
+
+std::optional<Hazard> judge(Warp& warp, const Record& old, const TensorAccess& now) {
+  Knowledge known = old.timeline->agent < 0 ? Knowledge{} : warp.clock.of(old.timeline->agent);
+  if (known.visible >= old.tick) return std::nullopt;
+  bool issued = warp.clock.of(old.warp->agent).done >= old.warp_tick;
+  // Kernels omit the wait where the loaded values have been used: in a store to the same cells, or before the end.
+  if (old.operation == TensorAccess::load && issued &&
+      (now.operation == TensorAccess::release || (now.operation == TensorAccess::store && old.warp == &warp)))
+    return std::nullopt;
+  bool pipelined = is_pipelined(old, now);
+  if (pipelined && old.pipeline == now.pipeline) return std::nullopt;
+  if (pipelined &&
+      warp.observer->knows(warp.attachments.get<WarpOrder>().at_last_fence, old.pipeline->issued, old.tick)) {
+    warp.observer->learn(now.pipeline->predecessors, *old.timeline, old.tick);
+    return std::nullopt;
+  }
+  if (known.done >= old.tick || (pipelined && issued))
+    return Hazard{Kind::missing_fence,
+                  "the synchronization between them does not order tcgen05 work. Put tcgen05.fence::before_thread_sync "
+                  "before the signal, and tcgen05.fence::after_thread_sync after the wait."};
+  if (!issued && !old.pipeline) return Hazard{Kind::race, "nothing orders the two. Put a barrier between them."};
+  return Hazard{Kind::in_flight, "nothing says that it has finished. "};
+}
+
+void report(Warp& warp, const Block& host, const Record& old, const TensorAccess& now, u32 column, Hazard hazard) {
+  warp.hazard(hazard.kind, old.instruction, [&] {
+    const char* verb = now.operation == TensorAccess::release ? " releases" : now.writes ? " writes" : " reads";
+    return cat(warp.opcode(), " by ", warp.name(), verb, " column ", column, " of ",
+               warp.cluster.blocks.size() > 1 ? cat("the tensor memory of ", host.name()) : "tensor memory", ", which ",
+               warp.cite(*old.instruction), " by ", old.warp->name(), old.writes ? " writes" : " reads",
+               " asynchronously, and ", hazard.advice, hazard.kind == Kind::in_flight ? old.timeline->advice : "");
+  });
+}
+
+void decode_wait(Decoder& d) {
+  require_tcgen05(d);
+  d.converge();
+  d.run([loads = d.name().ends_with("ld")](Warp& warp, Mask) {
+    TensorTransfers& transfers = TensorTransfers::of(warp);
+    if (!loads) transfers.queue.commit(kAllLanes), transfers.queue.wait(warp, kAllLanes, 0);
+    else if (warp.observer) warp.observer->learn(warp.clock, transfers.loads, transfers.last_load);
+  });
+}
+
+void decode_fence(Decoder& d) {
+  require_tcgen05(d);
+  d.run([before_sync = d.name().ends_with("before_thread_sync")](Warp& warp, Mask lanes) {
+    if (!warp.observer) return;
+    WarpOrder& order = warp.attachments.get<WarpOrder>();
+    pass_fence(warp.cluster, warp.clock, before_sync);
+    if (!before_sync) order.at_last_fence = warp.clock;
+    for (auto& [lane, pipeline] : order.pipelines)
+      if (before_sync && has_lane(lanes, lane)) warp.observer->learn(warp.clock, pipeline.issued, pipeline.tick);
+  });
+}
+
+void commit(Warp& warp, int lane, MBarrier& barrier) {
+  TensorPipeline& pipeline = TensorPipeline::of(warp, lane);
+  Clock known = pipeline.predecessors;
+  if (warp.observer) {
+    // Until the work has finished, the barrier must outlive it.
+    if (pipeline.tick)
+      warp.observe(lane_bit(lane), {Access::read, Scope::cluster, false, &pipeline.finished, pipeline.tick},
+                   barrier.place, 8);
+    warp.observer->release(warp, known);
+    warp.observer->learn(known, pipeline.finished, pipeline.tick);
+    pass_fence(warp.cluster, known, true);
+  }
+  pipeline.post(warp, [&warp, &barrier, known = std::move(known)] {
+    barrier.clock.join(known);
+    barrier.arrive(warp);
+  });
+}
+
+void decode_commit(Decoder& d) {
+  BlockGroup group(d);
+  d.required_choice({"mbarrier::arrive::one"});
+  d.type({Type::b64});
+  // Only the low 32 bits count: Triton passes a shared address where the ISA asks for a generic one.
+  Address address = d.address(0, d.space());
+  Operand multicast = d.flag("multicast::cluster") ? d.steering(1, Type::u16) : Operand{};
+  d.run([=](Warp& warp, Mask lanes) {
+    group.blocks(warp);
+    for (int lane : Lanes{lanes}) {
+      u32 at = warp.address_of(address, lane);
+      if (!multicast) commit(warp, lane, MBarrier::at(warp, Space::shared_cluster, at, lane));
+      for (int rank : Lanes{multicast ? u16(warp.get(multicast, lane)) : Mask{0}}) {
+        if (size_t(rank) >= warp.cluster.blocks.size())
+          warp.fault(Kind::out_of_bounds, cat(warp.opcode(), " multicasts to block ", rank, " of a cluster of ",
+                                              warp.cluster.blocks.size(), "."));
+        u64 theirs = u64(rank) << kRankShift | (at & low_bits(kRankShift));
+        commit(warp, lane, MBarrier::at(warp, Space::shared_cluster, theirs, lane));
+      }
+    }
+  });
+}
+
+const Opcodes kOpcodes = {{"tcgen05.wait::ld", decode_wait},
+                          {"tcgen05.wait::st", decode_wait},
+                          {"tcgen05.fence::before_thread_sync", decode_fence},
+                          {"tcgen05.fence::after_thread_sync", decode_fence},
+                          {"tcgen05.commit", decode_commit}};
+
+}  // namespace
+
+TensorPipeline& TensorPipeline::of(Warp& warp, int lane) {
+  auto [entry, is_new] = warp.attachments.get<WarpOrder>().pipelines.try_emplace(lane);
+  if (is_new) warp.cluster.attachments.get<ClusterOrder>().timelines.push_back(&entry->second.finished);
+  return entry->second;
+}
+
+// One queue for the cluster keeps the order of every pipelined pair, across threads too.
+void TensorPipeline::post(Warp& warp, std::function<void()> finish) {
+  warp.cluster.post(warp, std::move(finish), &warp.cluster.attachments.get<ClusterOrder>());
+}
+
+TensorTransfers& TensorTransfers::of(Warp& warp) {
+  size_t queues = warp.queues.size();
+  TensorTransfers& transfers = warp.unit<TensorTransfers>();
+  std::vector<const Timeline*>& timelines = warp.cluster.attachments.get<ClusterOrder>().timelines;
+  if (warp.queues.size() > queues) timelines.insert(timelines.end(), {&transfers.loads, &transfers.queue.timeline});
+  return transfers;
+}
+
+void TensorHistory::check_and_record(Warp& warp, const Block& host, const TensorAccess& access, u32 first, u32 count) {
+  columns_.resize(kTensorColumns);
+  Record now{access, &warp, warp.clock.of(warp.agent).done, warp.instruction};
+  for (u32 column = first; column < first + count; ++column) {
+    std::vector<Record>& records = columns_[column];
+    for (Record& old : records) {
+      if ((old.writes || now.writes) && (old.lanes & now.lanes).any())
+        if (std::optional<Hazard> hazard = judge(warp, old, now)) report(warp, host, old, now, column, *hazard);
+      if (now.writes || (!old.writes && old.timeline == now.timeline)) old.lanes &= ~now.lanes;
+    }
+    std::erase_if(records, [](const Record& old) { return old.lanes.none(); });
+    if (now.timeline) records.push_back(now);
+  }
+}
+
+}  // namespace sim
