@@ -117,6 +117,12 @@ void Grid::set_parameter(size_t index, const void* data, size_t bytes) {
 
 std::optional<u64> Grid::claim_cluster() {
   u64 index = next_cluster_++;
+  if (index >= resident_clusters()) return claim_queued_cluster();
+  return index < shape.grid.count() / shape.cluster.count() ? std::optional(index) : std::nullopt;
+}
+
+std::optional<u64> Grid::claim_queued_cluster() {
+  u64 index = resident_clusters() + claimed_from_queue_++;
   return index < shape.grid.count() / shape.cluster.count() ? std::optional(index) : std::nullopt;
 }
 

@@ -41,6 +41,8 @@ class Grid {
 
   // Takes the next cluster that has not started, which will then never start by itself.
   std::optional<u64> claim_cluster();
+  // The same among those that wait for room: as many as fit on the device count as started from the beginning.
+  std::optional<u64> claim_queued_cluster();
   Dim3 first_block_of(u64 cluster) const;
   void stop_if_asked(u64 cluster) const;
 
@@ -60,7 +62,7 @@ class Grid {
   void work(u64 capacity);
   void record_failure(u64 cluster, std::exception_ptr failure);
 
-  std::atomic<u64> next_cluster_ = 0, steps_ = 0;
+  std::atomic<u64> next_cluster_ = 0, claimed_from_queue_ = 0, steps_ = 0;
   std::mutex mutex_;
   std::atomic<u64> failed_cluster_ = ~u64{0};
   std::exception_ptr failure_;

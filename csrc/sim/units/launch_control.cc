@@ -14,7 +14,7 @@ static_assert(sizeof(Response) == 16);
 void request_cancellation(Warp& warp, int lane, Place place, MBarrier& named, bool multicast) {
   Response response;
   Grid& grid = warp.cluster.grid;
-  if (std::optional<u64> cluster = grid.claim_cluster()) response = {grid.first_block_of(*cluster), 1};
+  if (std::optional<u64> cluster = grid.claim_queued_cluster()) response = {grid.first_block_of(*cluster), 1};
   for (Block& block : warp.cluster.blocks) {
     if (!multicast && &block != &warp.block) continue;
     MBarrier& barrier = named.in_block(warp, block.rank, lane);
