@@ -8,12 +8,12 @@ from unit_launches import VARIANTS
 
 
 def disagreements(form, simulated, real):
-    """NaNs may differ in payload, and approximate instructions by their documented error."""
+    """NaNs to or from f64 may differ in payload, and approximate instructions by their documented error."""
     differs = simulated != real
     if form.opcode.startswith(("div", "rem")) and form.result[0] in "us":
         differs &= form.inputs()[1] != 0  # Division by zero is unspecified.
     ours, theirs = as_reals(form.result, simulated), as_reals(form.result, real)
-    if ours is not None:
+    if ours is not None and (any(form.error) or "f64" in form.opcode):
         alike = np.isnan(ours) & np.isnan(theirs) | (ours == theirs) & (np.signbit(ours) == np.signbit(theirs))
         if any(form.error):
             alike |= np.isclose(ours, theirs, *form.error)

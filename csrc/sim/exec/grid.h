@@ -19,7 +19,7 @@ struct Options {
   std::unique_ptr<Observer> (*make_observer)(Cluster&) = nullptr;  // Null turns the checks off.
   // Seed 0 runs warps in turn and finishes asynchronous work as late as possible. Others draw both at random.
   u64 seed = 0;
-  u64 step_limit = u64{1} << 32;  // Warp instructions of one cluster.
+  u64 step_limit = u64{1} << 30;  // Warp instructions of one cluster.
   const std::atomic<bool>* interrupt = nullptr;
 };
 

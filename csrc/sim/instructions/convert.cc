@@ -39,6 +39,8 @@ struct Conversion {
   u64 from_real(u64 bits) const {
     double value = real_value(bits, from);
     if (flush && from == Type::f32) value = flush_subnormal(value, from);
+    // Hardware does this one with integer arithmetic, which can turn a NaN into something else.
+    if (rounding == Rounding::away && std::isnan(value)) return (bits & 0xFFFFE000) - (finite ? 0x2000 : 0);
     if (integral) value = round_to_integer(value, rounding);
     if (is_real(to)) return to_real(value);
     if (std::isnan(value)) return from == Type::f64 || bits_of(to) == 64 ? u64{1} << (bits_of(to) - 1) : 0;

@@ -90,9 +90,7 @@ void decode_function(Decoder& d) {
   bool coarse = d.flag("approx") && d.has("ftz") && d.has("f64");
   Mode mode = decode_mode(d);
   each_real(d, mode, 1, [=](const double* x) {
-    auto upper = [&](double v) {
-      return coarse && v == v ? std::bit_cast<double>(std::bit_cast<u64>(v) & ~low_bits(32)) : v;
-    };
+    auto upper = [&](double v) { return std::bit_cast<double>(std::bit_cast<u64>(v) & ~low_bits(coarse ? 32 : 0)); };
     return upper(with_rounding(mode.rounding, [](double a, double, double) { return F(a); }, upper(x[0])));
   });
 }
