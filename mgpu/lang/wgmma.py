@@ -139,7 +139,7 @@ def wgmma(
     view. Where `accumulate` is false, the result is `a @ b` alone. Call `wgmma_commit` and `wgmma_wait` before
     reading the result or overwriting an operand.
     """
-    targets.require("wgmma", "wgmma", "mgpu.mma runs on every target.")
+    targets.require("wgmma", "wgmma", "Blackwell has mgpu.tcgen05.mma, and mgpu.mma runs on every target.")
     if launch_shape().threads < 128:
         raise ValueError(f"wgmma takes a warpgroup of 128 threads, and the block has {launch_shape().threads}.")
     if not isinstance(acc, WGMMAAccumulator):

@@ -185,16 +185,54 @@ def every_op(x, out, scratch):
     dialect.async_store(smem, out, (0, 0), X.shape, reduction_op=dialect.TMAReduction.Add)
 
 
+def every_blackwell_op(x, out, scratch):
+    word, half, scales, metadata, reply, barrier = scratch
+
+    def tmem(shape, like):
+        return ir.MemRefType.get(shape, like.type.element_type, memory_space=mgpu.ir.types.tmem())
+
+    whole = dialect.tmem_alloc(tmem((128, 256), x), word)
+    dialect.tmem_relinquish_alloc_permit()
+    accumulator = dialect.slice_tmem(tmem((128, 128), x), whole, 0)
+    operand = dialect.slice_tmem(tmem((128, 64), half), whole, 128)
+    dialect.async_store_smem_to_tmem(half, operand)
+    dialect.async_store_scales_smem_to_tmem(scales, dialect.slice_tmem(tmem((128, 4), scales), whole, 160))
+    dialect.async_store_sparse_metadata_smem_to_tmem(
+        metadata, dialect.slice_tmem(tmem((128, 64), metadata), whole, 168)
+    )
+    dialect.tcgen05_mma(accumulator, operand, mgpu.memref_transpose(half, (1, 0)), False)
+    dialect.tcgen05_commit_arrive(barrier)
+    pinned = dialect.tmem_layout_cast(accumulator, mgpu.tcgen05.tmem_default_layout())
+    dialect.async_store_tmem(dialect.async_load_tmem(pinned), accumulator)
+    dialect.try_cluster_cancel(reply, barrier)
+    dialect.query_cluster_cancel(reply)
+    dialect.tmem_dealloc(whole)
+
+
+BLACKWELL_SCRATCH = [
+    jax.ShapeDtypeStruct(shape, dtype)
+    for shape, dtype in [
+        ((), "int32"),
+        ((128, 64), "float16"),
+        ((1, 1, 32, 16), "float8_e8m0fnu"),
+        ((1, 1, 128, 64), "uint2"),
+        ((16,), "int8"),
+    ]
+]
+
+
 def test_every_op_prints_a_form_that_parses_back_and_verifies():
-    kernel = tile_kernel(every_op, scratch=(X, HALF[:, :64], mgpu.Barrier(1)))
-    with warnings.catch_warnings(action="ignore"):
-        text = mgpu.compile(kernel, X)[0].inferred_mlir
-    hopper_ops = {name for name in mgpu.dialect.definition.DEFINITIONS if not re.search("tmem|tcgen05|cancel", name)}
-    assert set(re.findall(r'"(mgpu\.\w+)"\(', text)) == hopper_ops
+    texts = []
+    bodies = {"sm_100a": (every_blackwell_op, BLACKWELL_SCRATCH), "sm_90a": (every_op, (X, HALF[:, :64]))}
+    for target, (body, arrays) in bodies.items():
+        with mgpu.target(target), warnings.catch_warnings(action="ignore"):
+            texts.append(mgpu.compile(tile_kernel(body, scratch=(*arrays, mgpu.Barrier(1))), X)[0].inferred_mlir)
+    assert set(re.findall(r'"(mgpu\.\w+)"\(', "".join(texts))) == set(mgpu.dialect.definition.DEFINITIONS)
     with mgpu.ir.bindings.make_context():
-        module = ir.Module.parse(text)
-        dialect.verify(module)
-        assert str(module) == text
+        for text in texts:
+            module = ir.Module.parse(text)
+            dialect.verify(module)
+            assert str(module) == text
         with pytest.raises(ValueError, match="no dimension 3"):
             dialect.verify(ir.Module.parse(text.replace("dimension = 0", "dimension = 3")))
 
