@@ -39,5 +39,11 @@ def verify(operation: Operation) -> None:
     except ir.MLIRError as failure:
         first = failure.error_diagnostics[0]
         error = ValueError(f"The kernel's IR is invalid: {first.message}")
+        if "does not dominate" in first.message:
+            made = next(filter(None, (locations.source_line(note.location) for note in first.notes[::-1])), "a line")
+            error = ValueError(
+                f"This uses a value that {made} made inside a branch or loop, which has ended. Return it from "
+                "mgpu.fori or mgpu.if_else, or keep it in an mgpu.Variable."
+            )
         locate(error, locations.source_line(first.location))
         raise error from None

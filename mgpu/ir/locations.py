@@ -78,7 +78,9 @@ def is_user_file(path: str) -> bool:
 
 def innermost_user_line(frames: Iterator[tuple[Any, int]]) -> SourceLine | None:
     """Returns the first line of user code among (frame, line) pairs that are listed innermost first."""
-    lines = (SourceLine(frame.f_code.co_filename, line) for frame, line in frames)
+    # A dataclass's generated methods have no file, but do have the globals of the module that defines it.
+    own = ((frame, line) for frame, line in frames if is_user_file(frame.f_globals.get("__file__") or ""))
+    lines = (SourceLine(frame.f_code.co_filename, line) for frame, line in own)
     return next((line for line in lines if is_user_file(line.file)), None)
 
 

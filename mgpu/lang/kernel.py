@@ -1,7 +1,7 @@
 """Tracing a kernel's body into a Program."""
 
 import contextlib
-import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -66,7 +66,7 @@ def trace_kernel(
             ctx = LaunchContext(module, spec.prof_spec and spec.prof_spec.allocate(arena))
             arena.check_size()
             _start_together(arena, trace)
-            _run_body(functools.partial(spec.body, ctx, *refs[0], *refs[1], *refs[2], scratch))
+            _run_body(spec.body, ctx, *refs[0], *refs[1], *refs[2], scratch)
             inference = lower(ctx, arena)
             trace.emit_exit()
             func.ReturnOp([])
@@ -97,6 +97,13 @@ def _start_together(arena: Arena, trace: KernelTrace) -> None:
         threads.block_barrier()
 
 
-def _run_body(body: Callable[[], Any]) -> None:
-    if body() is not None:
+def _run_body(body: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        inspect.signature(body, follow_wrapped=False).bind(*arguments)
+    except TypeError as mismatch:
+        raise TypeError(
+            f"The body is called with {len(arguments)} arguments: the context, a reference for each input, in-out "
+            f"and output, and the scratch. Its parameters do not fit them: {mismatch}."
+        ) from None
+    if body(*arguments) is not None:
         raise TypeError("A kernel's body returns nothing: store results into its output references.")

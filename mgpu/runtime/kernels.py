@@ -1,6 +1,7 @@
 """`as_gpu_kernel`: a body becomes a JAX function."""
 
 import itertools
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,11 +79,11 @@ def _checked_operands(spec: KernelSpec, arguments: tuple[Any, ...]) -> list[Any]
         )
     for position, (argument, wanted) in enumerate(zip(arguments, expected, strict=True)):
         structure: object = jax.tree.structure(argument)
-        if structure != jax.tree.structure(wanted):
-            raise TypeError(
-                f"Argument {position} of the kernel {spec.name} must have the structure {jax.tree.structure(wanted)}, "
-                f"but has {structure}."
-            )
+        if structure != (wanted_structure := jax.tree.structure(wanted)):
+            problem = f"have the structure {wanted_structure}, but has {textwrap.shorten(str(structure), 200)}."
+            if jax.tree_util.treedef_is_leaf(wanted_structure):
+                problem = f"be an array, but is a {type(argument).__name__}. Use jnp.asarray."
+            raise TypeError(f"Argument {position} of the kernel {spec.name} must {problem}")
         for (path, array), shape in zip(jax.tree.leaves_with_path(argument), jax.tree.leaves(wanted), strict=True):
             _check_array(f"Argument {position}{jax.tree_util.keystr(path)} of the kernel {spec.name}", array, shape)
     for shape in spec.outputs.shapes:

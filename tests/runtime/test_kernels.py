@@ -58,7 +58,7 @@ def test_a_tuple_of_one_output_stays_a_tuple():
         ((), TypeError, "takes 1 arguments .* got 0"),
         ((X[:64],), ValueError, r"must be float32\[128\], but is float32\[64\]"),
         ((X.astype(np.int32),), TypeError, r"but is int32\[128\].*astype"),
-        (([X],), TypeError, "structure"),
+        (([X],), TypeError, "must be an array"),
     ],
 )
 def test_wrong_arguments(arguments, error, message):
