@@ -10,6 +10,8 @@ import jax
 import jax.experimental.mosaic.gpu as mosaic
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
 import mgpu
 
@@ -22,6 +24,14 @@ def increment(library: Any) -> Callable[[jax.Array], jax.Array]:
         (library.FragmentedArray.load_strided(source) + 1.0).store_untiled(result)
 
     return library.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), X, X, ())
+
+
+def mosaic_increment() -> Callable[[jax.Array], jax.Array]:
+    """Mosaic GPU leaves the MLIR context to its caller."""
+    context = mlir.make_ir_context()
+    mosaic.dialect.register_dialect(context)
+    with context, ir.Location.unknown():
+        return increment(mosaic)
 
 
 def chained(step: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
@@ -44,7 +54,7 @@ def microseconds_per_launch(chain: Callable[[jax.Array], jax.Array], x: jax.Arra
 def main() -> None:
     if jax.default_backend() != "gpu":
         sys.exit("This benchmark needs a GPU.")
-    steps = {"XLA": lambda x: x + 1, "mgpu": increment(mgpu), "Mosaic GPU": increment(mosaic)}
+    steps = {"XLA": lambda x: x + 1, "mgpu": increment(mgpu), "Mosaic GPU": mosaic_increment()}
     chains = {name: chained(step) for name, step in steps.items()}
     x = jnp.zeros(X.shape, X.dtype)
     for chain in chains.values():

@@ -47,7 +47,7 @@ def scaled_operand(rng, rows, k, name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("m, n, k", [(70, 40, 96), (300, 264, 2336)])
+@pytest.mark.parametrize("m, n, k", [(70, 40, 96), (260, 136, 2336)])
 def test_scaled_products_equal_numpy(name, m, n, k):
     rng = np.random.default_rng(0)
     (a, a_scales, exact_a), (b, b_scales, exact_b) = (scaled_operand(rng, rows, k, name) for rows in (m, n))

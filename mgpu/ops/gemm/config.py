@@ -75,13 +75,13 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 # The model's constants, in cycles of one multiprocessor.
 _PRODUCTS_PER_CYCLE = 2048
 _SHARED_BYTES_PER_CYCLE = 128
-_L2_BYTES_PER_CYCLE = 5000
-_LOAD_BYTES_PER_CYCLE = 56
+_L2_BYTES_PER_CYCLE = 8500
+_LOAD_BYTES_PER_CYCLE = 64
 _STORE_BYTES_PER_CYCLE = 32
 _CYCLES_PER_TILE = 300
-_CYCLES_TO_JOIN_A_CLUSTER = 800
+_CYCLES_TO_JOIN_A_CLUSTER = 1700
 # Traffic that the tensor cores hide still draws power, and so lowers the clock.
-_HIDDEN_TRAFFIC_SHARE = 0.1
+_SHARED_TRAFFIC_SHARE, _L2_TRAFFIC_SHARE = 0.1, 0.01
 
 
 def candidates(problem: Problem, multiprocessors: int, shared_memory_bytes: int) -> Iterator[Config]:
@@ -110,7 +110,7 @@ def estimated_cycles(problem: Problem, config: Config) -> float:
     shared_memory = m // WGMMA_ROWS * (WGMMA_ROWS + n) * SWIZZLE / _SHARED_BYTES_PER_CYCLE
     l2_cache = blocks * (m / config.cluster[1] + n / config.cluster[0]) * SWIZZLE / _L2_BYTES_PER_CYCLE
     step = max(tensor_cores, shared_memory, l2_cache, loaded_bytes / _LOAD_BYTES_PER_CYCLE)
-    step += _HIDDEN_TRAFFIC_SHARE * (shared_memory + l2_cache)
+    step += _SHARED_TRAFFIC_SHARE * shared_memory + _L2_TRAFFIC_SHARE * l2_cache
     waves = mgpu.ceil_div(math.prod(config.tile_counts(problem)), config.clusters)
     stores = (1 if config.overlap_stores else waves) * m * n * problem.out_dtype.itemsize / _STORE_BYTES_PER_CYCLE
     start = _CYCLES_TO_JOIN_A_CLUSTER if config.cluster != (1, 1) else 0
