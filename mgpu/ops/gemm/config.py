@@ -81,7 +81,7 @@ _STORE_BYTES_PER_CYCLE = 32
 _CYCLES_PER_TILE = 300
 _CYCLES_TO_JOIN_A_CLUSTER = 1700
 # Traffic that the tensor cores hide still draws power, and so lowers the clock.
-_SHARED_TRAFFIC_SHARE, _L2_TRAFFIC_SHARE = 0.4, 0.01
+_SHARED_TRAFFIC_SHARE, _L2_TRAFFIC_SHARE = 0.6, 0.01
 
 
 def candidates(problem: Problem, multiprocessors: int, shared_memory_bytes: int) -> Iterator[Config]:
