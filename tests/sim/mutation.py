@@ -76,11 +76,6 @@ def redundancy(opcodes, position):
         nearest(1, WARP_WIDE, ANY_USE, TOUCHES_MEMORY),
     ):
         return "the next or the last instruction that matters is itself warp-wide"
-    commit, store = r"cp\.async\.bulk\.commit", r"cp\.(reduce\.)?async\.bulk.*bulk_group"
-    if re.match(commit, opcode) and 0 in (nearest(-1, commit, store), nearest(1, commit, r"cp\.async\.bulk\.wait")):
-        return "another commit covers the same stores"
-    if opcode.startswith("fence.proxy.async") and nearest(-1, r"mbarrier\.init", SHARED) == 0:
-        return "it follows only mbarrier.init, after which Triton's kernels have no proxy fence either"
     return None
 
 

@@ -45,7 +45,8 @@ def test_agrees_with_numpy(form, oracle):
         expected = oracle(*map(typed, form.sources, form.inputs())).astype(dtype_of(form.result))
     result = typed(form.result, form.launch().outputs()[0])
     if dtype_of(form.result).kind not in "iu":
-        result, expected = result.astype("f8"), expected.astype("f8")
+        with np.errstate(invalid="ignore"):
+            result, expected = result.astype("f8"), expected.astype("f8")
         np.testing.assert_array_equal(np.signbit(result[result == 0]), np.signbit(expected[result == 0]))
     np.testing.assert_array_equal(result, expected)
 

@@ -24,7 +24,7 @@ class Visit {
              access.scope,
              access.async_proxy,
              access.timeline != nullptr,
-             !std::has_single_bit(lanes)} {}
+             access.kind == Access::read && !std::has_single_bit(lanes)} {}
 
   void touch(Cell& cell, u64 cell_offset, u16 bytes) {
     cell_offset_ = cell_offset;
