@@ -1,7 +1,7 @@
 // Also the instructions that order the work: waits, fences and commits (PTX ISA 9.7.16.8.5, 9.7.16.11 and 9.7.16.12).
 //
-// Finished work passes from thread to thread like any write, by release and acquire: Triton and CUTLASS emit no
-// tcgen05.fence at all. The fences are needed around relaxed synchronization, and to pipeline work across threads.
+// The ISA's patterns put a tcgen05.fence on both sides of a synchronization, and a kernel that has any such fence is
+// held to them. Triton and CUTLASS emit none: there, finished work passes between threads by release and acquire.
 #include "sim/units/mbarrier.h"
 #include "sim/units/tcgen05_memory.h"
 
@@ -17,7 +17,15 @@ struct WarpOrder {
 
 struct ClusterOrder {
   std::vector<const Timeline*> timelines;  // Of all tcgen05 work.
+  std::optional<bool> has_fences;
 };
+
+bool kernel_has_fences(Warp& warp) {
+  std::optional<bool>& found = warp.cluster.attachments.get<ClusterOrder>().has_fences;
+  if (!found)
+    found = std::ranges::any_of(warp.program.code, [](auto& at) { return at.opcode.starts_with("tcgen05.fence"); });
+  return *found;
+}
 
 // No proxy fence concerns these timelines, so `fenced_global` is free to say what has passed a tcgen05 fence.
 void pass_fence(Cluster& cluster, Clock& clock, bool before_sync) {
@@ -44,9 +52,20 @@ struct Hazard {
   std::string_view advice;
 };
 
+Knowledge known_of(const Clock& clock, const Record& old) {
+  return old.timeline->agent < 0 ? Knowledge{} : clock.of(old.timeline->agent);
+}
+
+// A warp's own waits need no fence, and nor does a release, which is synchronous.
+bool is_finished_and_fenced(Warp& warp, const Record& old, const TensorAccess& now) {
+  if (known_of(warp.clock, old).visible < old.tick) return false;
+  if ((old.warp == &warp && !old.pipeline) || now.operation == TensorAccess::release) return true;
+  return !kernel_has_fences(warp) ||
+         known_of(warp.attachments.get<WarpOrder>().at_last_fence, old).fenced_global >= old.tick;
+}
+
 std::optional<Hazard> judge(Warp& warp, const Record& old, const TensorAccess& now) {
-  Knowledge known = old.timeline->agent < 0 ? Knowledge{} : warp.clock.of(old.timeline->agent);
-  if (known.visible >= old.tick) return std::nullopt;
+  if (is_finished_and_fenced(warp, old, now)) return std::nullopt;
   bool issued = warp.clock.of(old.warp->agent).done >= old.warp_tick;
   // Kernels omit the wait where the loaded values have been used: in a store to the same cells, or before the end.
   if (old.operation == TensorAccess::load && issued &&
@@ -59,10 +78,11 @@ std::optional<Hazard> judge(Warp& warp, const Record& old, const TensorAccess& n
     warp.observer->learn(now.pipeline->predecessors, *old.timeline, old.tick);
     return std::nullopt;
   }
-  if (known.done >= old.tick || (pipelined && issued))
+  if (known_of(warp.clock, old).done >= old.tick || (pipelined && issued))
     return Hazard{Kind::missing_fence,
                   "the synchronization between them does not order tcgen05 work. Put tcgen05.fence::before_thread_sync "
-                  "before the signal, and tcgen05.fence::after_thread_sync after the wait."};
+                  "before the signal, and tcgen05.fence::after_thread_sync after the wait. In mgpu, "
+                  "pass orders_tensor_core=True to both."};
   if (!issued && !old.pipeline) return Hazard{Kind::race, "nothing orders the two. Put a barrier between them."};
   return Hazard{Kind::in_flight, "nothing says that it has finished. "};
 }
