@@ -76,6 +76,11 @@ def redundancy(opcodes, position):
         nearest(1, WARP_WIDE, ANY_USE, TOUCHES_MEMORY),
     ):
         return "the next or the last instruction that matters is itself warp-wide"
+    release = r"tcgen05\.dealloc"
+    if opcode.startswith("tcgen05.fence") and (
+        nearest(1, release, TENSOR_MEMORY) == 0 or nearest(-1, r"tcgen05\.alloc", TENSOR_MEMORY) == 0
+    ):
+        return "it orders only an allocation or a release, which are synchronous"
     return None
 
 

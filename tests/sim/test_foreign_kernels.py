@@ -7,7 +7,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from launches import Launch, driver, nvcc
+from launches import Launch, driver, nvcc, triton_launch
 
 from mgpu.sim import TensorMap
 
@@ -38,22 +38,6 @@ def integers(*shape, below=100, dtype=np.int32, seed=0):
 
 def classic(entry, args, grid, block, smem_bytes=0):
     return Launch(nvcc("classics.cu"), args, entry, grid, block, smem_bytes)
-
-
-def triton_launch(name, args, grid, capability=90, warps=4, **constants):
-    triton = pytest.importorskip("triton")
-    import triton_kernels
-
-    function = getattr(triton_kernels, name)
-    names = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float8_e4m3fn": "fp8e4nv"}
-    names |= {"int8": "i8", "int32": "i32"}
-    types = [("*" if arg.ndim else "") + names[arg.dtype.name] for arg in args] + ["constexpr"] * len(constants)
-    aligned = {(i,): [["tt.divisibility", 16]] for i, arg in enumerate(args) if arg.ndim}
-    source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, types, strict=True)), constants, aligned)
-    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    compiled = triton.compile(source, target, {"num_warps": warps})
-    scratch = np.zeros(compiled.metadata.global_scratch_size * math.prod(grid) + 1, np.uint8)
-    return Launch(compiled.asm["ptx"], [*args, scratch, None], name, grid, (32 * warps,), compiled.metadata.shared)
 
 
 @case

@@ -1,8 +1,10 @@
 """The library's and the examples' kernels are clean under many schedules, and their mutants are caught."""
 
 import dataclasses
+import os
 import pathlib
 import runpy
+from unittest import mock
 
 import jax
 import ml_dtypes
@@ -12,6 +14,7 @@ from mutation import mutate
 
 import mgpu
 from mgpu.ops.gemm import config as configs
+from mgpu.ops.gemm.blackwell import blackwell_matmul, choose_blackwell_config
 from mgpu.ops.gemm.hopper import hopper_matmul
 
 EXAMPLES = sorted((pathlib.Path(__file__).parents[2] / "examples").glob("*.py"))
@@ -42,7 +45,25 @@ def hopper(cluster, out_dtype):
     return lambda: np.array_equal(jax.jit(lambda *args: kernel(*args))(*operands), product)
 
 
+def blackwell(m):
+    """One block, or one pair, walks four tiles, so that both accumulators are reused."""
+    problem = configs.Problem(m, 1024, 128, BF16, BF16)
+    config = choose_blackwell_config(problem, multiprocessors=1, shared_memory_bytes=227 * 1024)
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype("f") for shape in ((m, 128), (128, 1024)))
+    operands, product = (a.astype(BF16), b.astype(BF16)), (a @ b).astype(BF16)
+
+    def program():
+        with mock.patch.dict(os.environ, MGPU_TARGET="sm_100a"):
+            kernel = blackwell_matmul(problem, dataclasses.replace(config, stages=3), operands, product)
+            return np.array_equal(jax.jit(lambda *args: kernel(*args))(*operands), product)
+
+    return program
+
+
 PROGRAMS = {
+    "blackwell-pair": lambda: blackwell(256),
+    "blackwell-alone": lambda: blackwell(128),
     "hopper-cluster": lambda: hopper((2, 1), BF16),
     "hopper-alone": lambda: hopper((1, 1), np.float32),
     **{path.stem: lambda path=path: example(path) for path in EXAMPLES},

@@ -80,3 +80,53 @@ def attention(q, k, v, out, LENGTH: tl.constexpr, WIDTH: tl.constexpr):
         total = tl.dot(weights.to(tl.float16), tl.load(v + keys[:, None] * WIDTH + features), total * decay[:, None])
         largest, weight = raised, weight * decay + tl.sum(weights, 1)
     tl.store(out + rows[:, None] * WIDTH + features, total / weight[:, None])
+
+
+@triton.jit
+def persistent_matmul(a, b, c, N: tl.constexpr):
+    left = tl.make_tensor_descriptor(a, [N, N], [N, 1], [128, 64])
+    right = tl.make_tensor_descriptor(b, [N, N], [N, 1], [64, 128])
+    out = tl.make_tensor_descriptor(c, [N, N], [N, 1], [128, 128])
+    for tile in tl.range(tl.program_id(0), N * N // 128**2, tl.num_programs(0), flatten=True, warp_specialize=True):
+        row, column = tile // (N // 128) * 128, tile % (N // 128) * 128
+        total = tl.zeros((128, 128), tl.float32)
+        for k in range(0, N, 64):
+            total = tl.dot(left.load([row, k]), right.load([k, column]), total)
+        out.store([row, column], total)
+
+
+@triton.jit
+def tile_of(matrix, row, step, WIDTH: tl.constexpr, STEPS: tl.constexpr, TMA: tl.constexpr):
+    """The `step`th of the tiles that make up 128 rows."""
+    if TMA:
+        return matrix.load([row, step * WIDTH])
+    else:
+        return tl.load(matrix + (row + tl.arange(0, 128)[:, None]) * STEPS * WIDTH + step * WIDTH + tl.arange(0, WIDTH))
+
+
+@triton.jit
+def scales_of(scales, row, step, WIDTH: tl.constexpr, STEPS: tl.constexpr):
+    """Scales are stored as [rows / 128][columns / 4][32][4][4], the order that tcgen05.cp takes."""
+    at = (row // 128 * STEPS + step) * WIDTH * 128 + tl.arange(0, WIDTH // 4)[:, None, None, None] * 512
+    at += tl.arange(0, 32)[:, None, None] * 16 + tl.arange(0, 4)[:, None] * 4 + tl.arange(0, 4)
+    return tl.load(scales + at).trans(2, 1, 0, 3).reshape(128, WIDTH)
+
+
+@triton.jit
+def scaled_matmul(
+    a, b, a_scales, b_scales, c, A: tl.constexpr, B: tl.constexpr, BLOCK: tl.constexpr, TMA: tl.constexpr
+):
+    """256 x 512 by the transpose of 256 x 512."""
+    A_WIDTH: tl.constexpr = 64 if A == "e2m1" else 128
+    B_WIDTH: tl.constexpr = 64 if B == "e2m1" else 128
+    row, column = tl.program_id(0) * 128, tl.program_id(1) * 128
+    if TMA:
+        a = tl.make_tensor_descriptor(a, [256, 4 * A_WIDTH], [4 * A_WIDTH, 1], [128, A_WIDTH])
+        b = tl.make_tensor_descriptor(b, [256, 4 * B_WIDTH], [4 * B_WIDTH, 1], [128, B_WIDTH])
+    total = tl.zeros((128, 128), tl.float32)
+    for step in range(4):
+        left, right = tile_of(a, row, step, A_WIDTH, 4, TMA), tile_of(b, column, step, B_WIDTH, 4, TMA)
+        left_scales = scales_of(a_scales, row, step, 128 // BLOCK, 4)
+        right_scales = scales_of(b_scales, column, step, 128 // BLOCK, 4)
+        total = tl.dot_scaled(left, left_scales, A, right.T, right_scales, B, total)
+    tl.store(c + (row + tl.arange(0, 128)[:, None]) * 256 + column + tl.arange(0, 128), total)
