@@ -1,6 +1,8 @@
 # Every target does its own set-up, in a virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
+# More extras, with commas between them. `triton,cutlass` turns on the tests of those compilers' kernels.
+EXTRAS ?=
 
 # The newest CUDA that the NVIDIA driver supports picks JAX's extra. Without a driver there is none.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p')
@@ -8,7 +10,7 @@ CUDA ?= $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 
 comma := ,
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/installed$(CUDA)
+INSTALLED := $(VENV)/installed$(CUDA)$(EXTRAS)
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: demo test lint build clean
@@ -29,7 +31,8 @@ build: $(INSTALLED)
 
 # An editable install: changes to Python take effect at once, and changes to C++ on the next `make`.
 $(INSTALLED): pyproject.toml $(NATIVE_SOURCES) | $(BIN)/pip
-	$(BIN)/pip install --disable-pip-version-check --quiet --editable '.[test,lint$(if $(CUDA),$(comma)$(CUDA))]'
+	$(BIN)/pip install --disable-pip-version-check --quiet --editable \
+		'.[test,lint$(if $(CUDA),$(comma)$(CUDA))$(if $(EXTRAS),$(comma)$(EXTRAS))]'
 	touch $@
 
 $(BIN)/pip:

@@ -79,6 +79,7 @@ def test_triton_block_scaled_matmul(a_type, b_type, block, tma, kind):
     (a, a_scales, left), (b, b_scales, right) = scaled_operand(a_type, block, 0), scaled_operand(b_type, block, 1)
     args = [a, b, a_scales, b_scales, np.zeros((256, 256), "f")]
     launch = triton_launch("scaled_matmul", args, (2, 2), 100, A=a_type, B=b_type, BLOCK=block, TMA=tma)
+    assert "tcgen05.cp" in launch.ptx or not tma
     np.testing.assert_array_equal(result_of(launch, 4, f"kind::{kind}.block_scale"), left @ right.T)
 
 

@@ -105,11 +105,13 @@ def tile_of(matrix, row, step, WIDTH: tl.constexpr, STEPS: tl.constexpr, TMA: tl
 
 
 @triton.jit
-def scales_of(scales, row, step, WIDTH: tl.constexpr, STEPS: tl.constexpr):
+def scales_of(scales, row, step, WIDTH: tl.constexpr, TMA: tl.constexpr):
     """Scales are stored as [rows / 128][columns / 4][32][4][4], the order that tcgen05.cp takes."""
-    at = (row // 128 * STEPS + step) * WIDTH * 128 + tl.arange(0, WIDTH // 4)[:, None, None, None] * 512
-    at += tl.arange(0, 32)[:, None, None] * 16 + tl.arange(0, 4)[:, None] * 4 + tl.arange(0, 4)
-    return tl.load(scales + at).trans(2, 1, 0, 3).reshape(128, WIDTH)
+    if TMA:
+        stored = scales.load([0, row // 128, step * WIDTH // 4, 0, 0])
+    else:
+        stored = tl.load(scales + (row // 128 * 4 + step) * WIDTH * 128 + tl.arange(0, WIDTH * 128))
+    return stored.reshape(1, WIDTH // 4, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(128, WIDTH)
 
 
 @triton.jit
@@ -117,16 +119,23 @@ def scaled_matmul(
     a, b, a_scales, b_scales, c, A: tl.constexpr, B: tl.constexpr, BLOCK: tl.constexpr, TMA: tl.constexpr
 ):
     """256 x 512 by the transpose of 256 x 512."""
+    S: tl.constexpr = 128 // BLOCK  # The scales of a row in each step.
     A_WIDTH: tl.constexpr = 64 if A == "e2m1" else 128
     B_WIDTH: tl.constexpr = 64 if B == "e2m1" else 128
     row, column = tl.program_id(0) * 128, tl.program_id(1) * 128
     if TMA:
         a = tl.make_tensor_descriptor(a, [256, 4 * A_WIDTH], [4 * A_WIDTH, 1], [128, A_WIDTH])
         b = tl.make_tensor_descriptor(b, [256, 4 * B_WIDTH], [4 * B_WIDTH, 1], [128, B_WIDTH])
+        a_scales = tl.make_tensor_descriptor(
+            a_scales, [1, 2, S, 2, 256], [S * 1024, S * 512, 512, 256, 1], [1, 1, S // 4, 2, 256]
+        )
+        b_scales = tl.make_tensor_descriptor(
+            b_scales, [1, 2, S, 2, 256], [S * 1024, S * 512, 512, 256, 1], [1, 1, S // 4, 2, 256]
+        )
     total = tl.zeros((128, 128), tl.float32)
     for step in range(4):
         left, right = tile_of(a, row, step, A_WIDTH, 4, TMA), tile_of(b, column, step, B_WIDTH, 4, TMA)
-        left_scales = scales_of(a_scales, row, step, 128 // BLOCK, 4)
-        right_scales = scales_of(b_scales, column, step, 128 // BLOCK, 4)
+        left_scales = scales_of(a_scales, row, step, S, TMA)
+        right_scales = scales_of(b_scales, column, step, S, TMA)
         total = tl.dot_scaled(left, left_scales, A, right.T, right_scales, B, total)
     tl.store(c + (row + tl.arange(0, 128)[:, None]) * 256 + column + tl.arange(0, 128), total)
