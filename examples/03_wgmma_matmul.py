@@ -29,7 +29,7 @@ def matmul_kernel(ctx, a, b, out, ring):
             acc = mgpu.wgmma(acc, *ring.consume().buffers, swizzle=128)
             mgpu.wgmma_commit()
             mgpu.wgmma_wait()
-            ring.release()
+            ring.release(after_wgmma=True)
             return acc
 
         steps.result.value.store_untiled(mgpu.memref_slice(out, (rows, columns)))

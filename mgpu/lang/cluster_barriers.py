@@ -63,6 +63,10 @@ class CollectiveBarrierRef:
         if orders_tensor_core:
             before_thread_sync(sync_threads=False)
         synchronize(scope)
+        self.signal(predicate, scope)
+
+    def signal(self, predicate: Value | None = None, scope: ThreadSubset = ThreadSubset.WARPGROUP) -> None:
+        """Arrives as `arrive` does, for threads that have just met anyway."""
         if self.cluster_mask is None:
             self.barrier.arrive(predicate=all_of(single_thread_predicate(scope), predicate))
             return

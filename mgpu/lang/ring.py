@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from mgpu.lang.barriers import Barrier, BarrierRef, check_count
-from mgpu.lang.cluster_barriers import ClusterBarrier
+from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
 from mgpu.lang.control import Variable
 from mgpu.lang.refs import memref_slice
 from mgpu.lang.scalars import Scalar, select
@@ -45,7 +45,7 @@ class _Cursor:
 class RingRef:
     """What a body gets for a `Ring`. Each thread keeps its own place, across loops and branches."""
 
-    def __init__(self, buffers: Any, full: BarrierRef, empty: Any, arrive: Callable[[Any], None]) -> None:
+    def __init__(self, buffers: Any, full: BarrierRef, empty: Any, arrive: Callable[[Any, bool], None]) -> None:
         self._buffers, self._full, self._empty, self._arrive = buffers, full, empty, arrive
         self._produced, self._consumed, self._released = (_Cursor(full.num_barriers) for _ in range(3))
 
@@ -61,10 +61,13 @@ class RingRef:
         self._full[index].wait_parity(parity)
         return self._slot(index)
 
-    def release(self) -> None:
-        """Gives the oldest slot that this warpgroup still holds back to the producers."""
+    def release(self, *, after_wgmma: bool = False) -> None:
+        """Gives the oldest slot that this warpgroup still holds back to the producers.
+
+        `after_wgmma` says that only wgmma read the slot, and has just been awaited, so a warp need not meet again.
+        """
         index, _ = self._released.advance()
-        self._arrive(self._empty[index])
+        self._arrive(self._empty[index], after_wgmma)
 
     def _slot(self, index: Scalar) -> Slot:
         return Slot(index, jax.tree.map(lambda ref: memref_slice(ref, index), self._buffers), self._full[index])
@@ -107,6 +110,10 @@ class Ring(ScratchKind):
         if self.tensor_cores_release:
             paired = any(launch_shape().cluster[dim] > 1 for dim in dimensions(self.collective_dims))
             freed = Barrier(self.consumers, self.stages).allocate(arena)
-            return RingRef(arena.own_arrays, full, freed, lambda barrier: commit_arrive(barrier, paired))
+            return RingRef(arena.own_arrays, full, freed, lambda barrier, _: commit_arrive(barrier, paired))
         empty = ClusterBarrier(self.collective_dims, self.consumers * WARPS_IN_WARPGROUP, self.stages).allocate(arena)
-        return RingRef(arena.own_arrays, full, empty, lambda barrier: barrier.arrive(scope=ThreadSubset.WARP))
+        return RingRef(arena.own_arrays, full, empty, _arrive_for_warp)
+
+
+def _arrive_for_warp(barrier: CollectiveBarrierRef, has_met: bool) -> None:
+    (barrier.signal if has_met else barrier.arrive)(scope=ThreadSubset.WARP)

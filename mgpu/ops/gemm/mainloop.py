@@ -61,7 +61,7 @@ class Mainloop:
             if not is_first:
                 # This step stays in flight, so the tensor cores never idle. The one before is done with its slot.
                 mgpu.wgmma_wait(1)
-                ring.release()
+                ring.release(after_wgmma=True)
             return acc
 
         first = step(mgpu.WGMMAAccumulator.zero(rows, self.config.tile_n), is_first=True)
@@ -80,5 +80,5 @@ class Mainloop:
         for work in left_over:
             work()
         mgpu.wgmma_wait(0)
-        ring.release()
+        ring.release(after_wgmma=True)
         return later_steps.result.value
