@@ -98,10 +98,14 @@ def cutlass_ptx():
         ("pair_128", 128, 128, np.float16, 2),
         ("unswizzled_64", 64, 32, np.float16, 1),
         ("transposed_tf32", 128, 64, np.float32, 1),
+        ("integers", 128, 32, np.int8, 1),
+        ("pair_negated_copy", 256, 32, np.float16, 2),
     ],
 )
 def test_cutlass_product(entry, m, n, dtype, blocks):
     a, b = small_integers(m, 64), small_integers(n, 64, seed=1)
-    args = [a.astype(dtype), b.astype(dtype), np.zeros((m, n), "f")]
+    args = [a.astype(dtype), b.astype(dtype), np.zeros((m, n), "i" if dtype is np.int8 else "f")]
     launch = Launch(cutlass_ptx(), args, entry, (blocks,), (128,), 65536)
-    np.testing.assert_array_equal(launch.outputs(schedules=2, cluster=blocks)[2], a @ b.T)
+    np.testing.assert_array_equal(
+        launch.outputs(schedules=2, cluster=blocks)[2], (-a if "negated" in entry else a) @ b.T
+    )
