@@ -109,3 +109,13 @@ def test_cutlass_product(entry, m, n, dtype, blocks):
     np.testing.assert_array_equal(
         launch.outputs(schedules=2, cluster=blocks)[2], (-a if "negated" in entry else a) @ b.T
     )
+
+
+def test_cutlass_sparse_product():
+    kept, b = small_integers(128, 32), small_integers(16, 64, seed=1)
+    places = np.sort(np.random.default_rng(0).random((128, 16, 4)).argsort()[..., :2])
+    a = np.zeros((128, 16, 4), "f")
+    np.put_along_axis(a, places, kept.reshape(128, 16, 2), 2)
+    args = [kept.astype("e"), b.astype("e"), (places @ [1, 4]).astype("B"), np.zeros((128, 16), "f")]
+    launch = Launch(cutlass_ptx(), args, "sparse", (1,), (128,), 65536)
+    np.testing.assert_array_equal(result_of(launch, 3, "tcgen05.mma.sp"), a.reshape(128, 64) @ b.T)

@@ -10,6 +10,11 @@ using Half = cutlass::half_t;
 using Tf32 = cutlass::tfloat32_t;
 constexpr auto kK = UMMA::Major::K, kMN = UMMA::Major::MN;
 
+template <class T, class... Extents>
+__device__ auto matrix(T* data, Extents... extents) {
+  return make_tensor(make_gmem_ptr(data), make_layout(make_shape(extents...), LayoutRight{}));
+}
+
 // Copies this block's share of a row-major matrix to shared memory, and returns that tile.
 template <class T, class Atom, class Global>
 __device__ auto stage(char* bytes, Global global) {
@@ -30,9 +35,6 @@ __device__ void multiply_tile(const T* a, const T* b, Sum<T>* c) {
   auto mma = make_tiled_mma(Multiply{});
   constexpr bool paired = size(typename decltype(mma)::AtomThrID{}) == 2;
   auto [m, n, k] = make_tuple(tile_size<0>(mma), tile_size<1>(mma), _64{});
-  auto matrix = [](auto* data, auto... extents) {
-    return make_tensor(make_gmem_ptr(data), make_layout(make_shape(extents...), LayoutRight{}));
-  };
   auto share = mma.get_slice(block_rank_in_cluster());
   auto staged = stage<T, AtomA>(bytes, share.partition_A(matrix(a, m, k)));
   auto left = share.make_fragment_A(staged);
@@ -89,3 +91,49 @@ PRODUCT(integers, int8_t, SM100_MMA_S8_SS<int8_t, int8_t, int, 128, 32, kK, kMN>
 PRODUCT(pair_negated_copy, Half, SM100_MMA_F16BF16_2x1SM_TS<Half, Half, float, 256, 32, kK, kK, UMMA::ScaleIn::Neg>,
         UMMA::Layout_K_SW128_Atom<Half>, UMMA::Layout_K_SW128_Atom<Half>, SM100_TMEM_LOAD_32dp32b8x,
         SM100_UTCCP_128dp256bit_2cta)
+
+// The same for 128 rows of which `kept` holds two elements in four. `places` has a nibble for each four, in a byte.
+extern "C" __global__ void sparse(const Half* kept, const Half* b, const uint8_t* places, float* c) {
+  using Multiply = SM100_MMA_F16BF16_SS_SPARSE<Half, Half, float, 128, 16, kK, kK>;
+  extern __shared__ __align__(1024) char bytes[];
+  __shared__ uint64_t finished;
+  __shared__ uint32_t columns;
+  auto dense = make_tiled_mma(SM100_MMA_F16BF16_SS<Half, Half, float, 128, 16, kK, kK>{}).get_slice(0);
+  auto share = make_tiled_mma(Multiply{}).get_slice(0);
+  auto left = dense.make_fragment_A(
+      stage<Half, UMMA::Layout_K_SW64_Atom<Half>>(bytes, dense.partition_A(matrix(kept, _128{}, _32{}))));
+  auto right = share.make_fragment_B(
+      stage<Half, UMMA::Layout_K_INTER_Atom<Half>>(bytes + 32768, share.partition_B(matrix(b, _16{}, _64{}))));
+  auto sums = share.make_fragment_C(share.partition_C(matrix(c, _128{}, _16{})));
+  auto metadata = make_tensor<UMMA::tmem_e_frg<Half>>(Shape<Shape<_128, _32>, _1, _2>{});
+
+  TMEM::Allocator1Sm allocator;
+  if (threadIdx.x < 32) allocator.allocate(32, &columns);
+  if (threadIdx.x == 0) initialize_barrier(finished, 1);
+  __syncthreads();
+  uint32_t own_lanes = columns + (threadIdx.x / 32 << 21);
+  sums.data() = columns, metadata.data() = columns + 16;
+  uint64_t word = 0;
+  for (int i = 0; i < 128 * 16; ++i) {
+    int bit = metadata.layout()(make_coord(i / 16, i % 8 * 4), 0, i / 8 % 2);
+    if (bit / TMEM::DP_b{} == threadIdx.x) word |= uint64_t{places[i]} << bit % TMEM::DP_b{};
+  }
+  SM100_TMEM_STORE_32dp32b2x::copy(uint32_t(word), uint32_t(word >> 32), own_lanes + 16);
+  cutlass::arch::fence_view_async_tmem_store();
+  cutlass::arch::fence_view_async_shared();
+  __syncthreads();
+  if (threadIdx.x < 32) {
+    MMA_Traits<Multiply> traits;
+    auto tile = sums(_, 0, 0);
+    for (int step = 0; step < 2; ++step) {
+      traits.accumulate_ = UMMA::ScaleOut(step);
+      mma_unpack(traits.with(metadata(_, 0, step)), tile, left(_, 0, step), right(_, 0, step), tile);
+    }
+    cutlass::arch::umma_arrive(&finished);
+  }
+  wait_barrier(finished, 0);
+  for (int n = 0; n < 16; ++n)
+    SM100_TMEM_LOAD_32dp32b1x::copy(own_lanes + n, reinterpret_cast<uint32_t&>(c[threadIdx.x * 16 + n]));
+  __syncthreads();
+  if (threadIdx.x < 32) allocator.free(columns, 32);
+}
