@@ -1,5 +1,5 @@
-// The custom call on a GPU. XLA instantiates it once for each call in an executable, initialises it before each run
-// and outside any stream capture, and executes it on a stream that may be recording a CUDA graph.
+// The custom call on a GPU. XLA instantiates it once for each call in an executable, and executes it on a stream that
+// may be recording a CUDA graph. There is no initialize stage: XLA would call it on every replay of the graph.
 #include "call/xla.h"
 #include "launch/kernel.h"
 
@@ -16,16 +16,6 @@ struct CallState {
   std::shared_ptr<Code> code;
 };
 
-template <typename Action>
-ffi::Error Reporting(const CallState& state, Action action) {
-  try {
-    action();
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return {ffi::ErrorCode::kFailedPrecondition, "The kernel " + state.code->entry() + " cannot run. " + error.what()};
-  }
-}
-
 ffi::ErrorOr<std::unique_ptr<CallState>> Instantiate(ffi::RemainingArgs, ffi::RemainingRets,
                                                      ffi::Dictionary attributes) {
   try {
@@ -37,16 +27,15 @@ ffi::ErrorOr<std::unique_ptr<CallState>> Instantiate(ffi::RemainingArgs, ffi::Re
   }
 }
 
-ffi::Error Initialize(Stream stream, CallState* state, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
-  return Reporting(*state, [&] { state->code->In(ContextOf(stream)); });
-}
-
 ffi::Error Execute(Stream stream, CallState* state, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary) {
-  return Reporting(*state, [&] {
+  try {
     std::vector<void*> buffers = call::BufferAddresses(state->launch, operands, results);
     Enqueue(*state->code, state->launch, buffers, stream);
-  });
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return {ffi::ErrorCode::kFailedPrecondition, "The kernel " + state->code->entry() + " cannot run. " + error.what()};
+  }
 }
 
 template <typename Binding>
@@ -54,19 +43,14 @@ auto WithCall(Binding binding) {
   return std::move(binding).RemainingArgs().RemainingRets().Attrs();
 }
 
-template <typename Binding>
-auto OnStream(Binding binding) {
-  return WithCall(std::move(binding).template Ctx<ffi::PlatformStream<Stream>>().template Ctx<ffi::State<CallState>>());
-}
-
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate, WithCall(ffi::Ffi::BindInstantiate()));
-XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize, OnStream(ffi::Ffi::BindInitialize()));
-XLA_FFI_DEFINE_HANDLER(kExecute, Execute, OnStream(ffi::Ffi::Bind()), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
+                       WithCall(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>().Ctx<ffi::State<CallState>>()),
+                       {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
 
 MGPU_EXPORT XLA_FFI_Error* mgpu_launch_instantiate(XLA_FFI_CallFrame* frame) { return kInstantiate(frame); }
-MGPU_EXPORT XLA_FFI_Error* mgpu_launch_initialize(XLA_FFI_CallFrame* frame) { return kInitialize(frame); }
 MGPU_EXPORT XLA_FFI_Error* mgpu_launch_execute(XLA_FFI_CallFrame* frame) { return kExecute(frame); }
 
 MGPU_EXPORT XLA_FFI_TypeId* mgpu_state_type_id() { return &CallState::id; }

@@ -11,7 +11,7 @@ import jax
 # The name of the custom call on both platforms. Exported functions store it.
 CALL_TARGET = "mgpu_kernel"
 
-_GPU_STAGES = ("instantiate", "initialize", "execute")
+_GPU_STAGES = ("instantiate", "execute")
 
 
 def _path(name: str) -> Path:

@@ -34,7 +34,7 @@ int Log(const char* format, Arguments... arguments) {
 
 extern "C" {
 
-XLA_FFI_Handler *initialize_stage, *execute_stage;
+XLA_FFI_Handler* execute_stage;
 
 XLA_FFI_Error* run_on_a_stream(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start) return execute_stage(frame);
@@ -45,10 +45,6 @@ XLA_FFI_Error* run_on_a_stream(XLA_FFI_CallFrame* frame) {
   };
   XLA_FFI_CallFrame copy = *frame;
   copy.api = &api;
-  copy.stage = XLA_FFI_ExecutionStage_INITIALIZE;
-  if (XLA_FFI_Error* error = initialize_stage(&copy)) return error;
-  Log("initialized%s\n", "");
-  copy.stage = XLA_FFI_ExecutionStage_EXECUTE;
   return execute_stage(&copy);
 }
 

@@ -11,9 +11,7 @@ import mgpu
 from mgpu.runtime import activity, native, payload
 
 fake, launch = ctypes.CDLL(sys.argv[1]), native.library("launch")
-for stage in ("initialize", "execute"):
-    handler = ctypes.cast(getattr(launch, f"mgpu_launch_{stage}"), ctypes.c_void_p)
-    ctypes.c_void_p.in_dll(fake, f"{stage}_stage").value = handler.value
+ctypes.c_void_p.in_dll(fake, "execute_stage").value = ctypes.cast(launch.mgpu_launch_execute, ctypes.c_void_p).value
 jax.devices()
 jax.ffi.register_ffi_type("state", native.gpu_state_type(), "cpu")
 stages = {"instantiate": launch.mgpu_launch_instantiate, "execute": fake.run_on_a_stream}

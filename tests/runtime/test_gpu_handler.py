@@ -20,19 +20,18 @@ def calls(tmp_path_factory):
     return subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, text=True).splitlines()
 
 
-def test_one_module_serves_both_calls_and_loads_before_them(calls):
-    assert calls[:2] == ["load ELF", "function mgpu_body"] and calls.count("load ELF") == 1
-    assert calls[2].startswith("attribute 8=") and calls[3:5] == ["attribute 14=1", "initialized"]
+def test_one_module_serves_both_calls(calls):
+    assert calls[2:4] == ["load ELF", "function mgpu_body"] and calls.count("load ELF") == 1
+    assert calls[4].startswith("attribute 8=") and calls[5] == "attribute 14=1"
 
 
 def test_each_launch_zeroes_its_workspace_and_maps_its_own_input(calls):
     launch = [
-        "initialized",
         "memset 0 20",
         "map aligned=1 rank=2 dims=32,64 stride=128 box=32,8 swizzle=3",
         "launch grid=32 block=128 bound=1",
     ]
-    assert calls[4:12] == launch * 2 and "result 7.0" in calls
+    assert calls[:2] + calls[6:10] == launch * 2 and "result 7.0" in calls
 
 
 def test_the_module_goes_with_its_executable(calls):

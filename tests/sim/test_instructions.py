@@ -39,7 +39,9 @@ def typed(name, bits):
     return bits.astype(f"u{width_of(name) // 8}").view(dtype_of(name))
 
 
-@pytest.mark.parametrize("form, oracle", [(form, f) for line, f in ORACLES.items() for form in expand(line)], ids=str)
+@pytest.mark.parametrize(
+    "form, oracle", [pytest.param(form, f, id=str(form)) for line, f in ORACLES.items() for form in expand(line)]
+)
 def test_agrees_with_numpy(form, oracle):
     with np.errstate(all="ignore"):
         expected = oracle(*map(typed, form.sources, form.inputs())).astype(dtype_of(form.result))
