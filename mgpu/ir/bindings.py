@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax  # noqa: F401 (loaded before jax, jaxlib would log at its noisiest level)
 from jaxlib.mlir import ir as _ir
 from jaxlib.mlir import passmanager as _passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext, _mlir

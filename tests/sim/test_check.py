@@ -77,7 +77,15 @@ def count_up_to_the_input(ctx, x, out, shared):
     mgpu.memref_store(mgpu.while_loop(lambda i: i != limit, lambda i: (i * 5 + 2) | 1, mgpu.c(0, np.int32)), out, 0)
 
 
-def test_ctrl_c_stops_a_simulation(monkeypatch):
+@pytest.fixture
+def ctrl_c_raises():
+    """A process that a shell starts in the background ignores the signal."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_stops_a_simulation(monkeypatch, ctrl_c_raises):
     kernel, endless = launch(count_up_to_the_input), X + 2
     kernel(X).block_until_ready()
     monkeypatch.setenv("MGPU_STEP_LIMIT", "1000")
