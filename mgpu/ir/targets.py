@@ -1,9 +1,8 @@
 """The GPUs that mgpu compiles for, and what each can do."""
 
-import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Iterator
+
+from mgpu.ir.traced_setting import TracedSetting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,25 +30,8 @@ TARGETS = {
     )
 }
 
-_traced: contextvars.ContextVar[Target] = contextvars.ContextVar("traced_target")
-
-
-@contextlib.contextmanager
-def tracing_for(target: Target) -> Iterator[None]:
-    """Makes `target` the one that the IR being built is for."""
-    token = _traced.set(target)
-    try:
-        yield
-    finally:
-        _traced.reset(token)
-
-
-def traced_target() -> Target:
-    """Returns the target of the kernel being traced."""
-    try:
-        return _traced.get()
-    except LookupError:
-        raise RuntimeError("This builds kernel code, so call it in a body given to mgpu.as_gpu_kernel.") from None
+_traced = TracedSetting[Target]("traced_target")
+tracing_for, traced_target = _traced.set_to, _traced.get
 
 
 def has(feature: str) -> bool:

@@ -1,15 +1,14 @@
 """The state of the kernel being traced: its launch shape, its parameters, and its first and last instructions."""
 
-import contextlib
-import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.program import Dim3, TensorMapSpec, Workspace
+from mgpu.ir.traced_setting import TracedSetting
 
 T = TypeVar("T")
 
@@ -92,25 +91,8 @@ class KernelTrace:
         return parameter
 
 
-_current: contextvars.ContextVar[KernelTrace] = contextvars.ContextVar("kernel_trace")
-
-
-@contextlib.contextmanager
-def tracing(trace: KernelTrace) -> Iterator[None]:
-    """Makes `trace` the kernel that the language's operations add to."""
-    token = _current.set(trace)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
-def current_trace() -> KernelTrace:
-    """Returns the kernel being traced."""
-    try:
-        return _current.get()
-    except LookupError:
-        raise RuntimeError("This builds kernel code, so call it in a body given to mgpu.as_gpu_kernel.") from None
+_current = TracedSetting[KernelTrace]("kernel_trace")
+tracing, current_trace = _current.set_to, _current.get
 
 
 def launch_shape() -> LaunchShape:
