@@ -19,6 +19,7 @@ from mgpu.lang.barriers import BarrierRef
 from mgpu.lang.context import LaunchContext
 from mgpu.lang.kernel import KernelSpec, LoweringSemantics, trace_kernel
 from mgpu.lang.refs import memref_slice
+from mgpu.lang.scalars import round_up
 from mgpu.lang.scratch import Arena, Union
 from mgpu.lang.tcgen05.allocation import TMEM
 from mgpu.lang.threads import warpgroup_idx
@@ -81,6 +82,6 @@ def _scratch(arena: Arena, size_bytes: int) -> Value | None:
     if not size_bytes:
         return None
     unit = min(SHARED_ALIGNMENT_BYTES, 1 << (max(size_bytes, 16) - 1).bit_length())
-    shape = (launch_shape().warpgroups, -(-size_bytes // unit) * unit)
+    shape = (launch_shape().warpgroups, round_up(size_bytes, unit))
     with current_trace().entry_insertion_point():
         return memref_slice(arena.late_array(shape, types.integer(8), "layout conversions"), warpgroup_idx())

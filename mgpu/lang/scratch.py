@@ -15,7 +15,7 @@ from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value, gpu, ir, memref
 from mgpu.ir.targets import traced_target
 from mgpu.lang.addresses import SHARED_ALIGNMENT_BYTES
-from mgpu.lang.scalars import index
+from mgpu.lang.scalars import index, round_up
 from mgpu.lang.trace import current_trace, launch_shape
 
 _HARDWARE_BARRIERS = 16
@@ -77,10 +77,6 @@ def _limit_bytes() -> int:
     return min(capacity, _artificial_limit.get() or capacity)
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 class Arena:
     """Hands out a block's resources. Arrays come first in shared memory, and small control words after them."""
 
@@ -106,14 +102,14 @@ class Arena:
 
     def control_words(self, count: int, element_type: Type, label: str | None = None) -> Value:
         """Returns `count` elements of shared memory that no union overlaps, aligned to 16 bytes."""
-        offset, size = _round_up(self.smem_bytes, 16), count * types.bytewidth(element_type)
+        offset, size = round_up(self.smem_bytes, 16), count * types.bytewidth(element_type)
         self.smem_bytes = offset + size
         self._buffers.append((label or self._path, size))
         return self._view(offset, [count], element_type)
 
     def late_array(self, shape: Sequence[int], element_type: Type, label: str) -> Value:
         """Returns one more array, placed after everything else."""
-        offset = _round_up(self.smem_bytes, SHARED_ALIGNMENT_BYTES)
+        offset = round_up(self.smem_bytes, SHARED_ALIGNMENT_BYTES)
         self.smem_bytes = offset + math.prod(shape) * types.bytewidth(element_type)
         self._buffers.append((label, self.smem_bytes - offset))
         self.check_size()
@@ -122,7 +118,7 @@ class Arena:
     @property
     def free_bytes(self) -> int:
         """The size of the largest late array that would fit."""
-        return max(0, _limit_bytes() - _round_up(self.smem_bytes, SHARED_ALIGNMENT_BYTES))
+        return max(0, _limit_bytes() - round_up(self.smem_bytes, SHARED_ALIGNMENT_BYTES))
 
     def hardware_barriers(self, count: int) -> int:
         """Reserves named barriers, and returns the number of the first."""
@@ -168,7 +164,7 @@ class Arena:
             else:
                 array = array_shape(leaf, label)
                 size = -(-math.prod(array.shape) * types.dtype_bitwidth(array.dtype) // 8)
-                offset = _round_up(end, SHARED_ALIGNMENT_BYTES)
+                offset = round_up(end, SHARED_ALIGNMENT_BYTES)
                 self._buffers.append((f"{label}: {array.dtype}{list(array.shape)}", size))
                 placed.append(self._view(offset, array.shape, types.dtype_to_ir_type(array.dtype)))
                 end = offset + size

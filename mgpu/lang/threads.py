@@ -9,7 +9,7 @@ from typing import Any
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value, gpu
 from mgpu.lang.control import when
-from mgpu.lang.scalars import Scalar, i32, index, minimum
+from mgpu.lang.scalars import Scalar, i32, index, minimum, round_up
 from mgpu.lang.trace import current_trace, launch_shape
 
 WARP_SIZE = 32
@@ -137,7 +137,7 @@ def warpgroup_barrier_idx(sync: bool = True) -> Scalar:
 
 
 def _warpgroup_threads() -> Any:
-    threads = -(-launch_shape().threads // WARP_SIZE) * WARP_SIZE
+    threads = round_up(launch_shape().threads, WARP_SIZE)
     if threads % WARPGROUP_SIZE:
         return minimum(threads - warpgroup_idx() * WARPGROUP_SIZE, WARPGROUP_SIZE)
     return i32(WARPGROUP_SIZE)

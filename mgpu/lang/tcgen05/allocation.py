@@ -9,7 +9,7 @@ from mgpu.ir.values import memref_ptr
 from mgpu.lang.addresses import is_smem_ref
 from mgpu.lang.barriers import after_thread_sync, before_thread_sync
 from mgpu.lang.control import when
-from mgpu.lang.scalars import i32, index
+from mgpu.lang.scalars import i32, index, round_up
 from mgpu.lang.scratch import Arena, ScratchKind
 from mgpu.lang.tcgen05.ordering import cta_group, require_tcgen05
 from mgpu.lang.tcgen05.ref import TMEMRef
@@ -76,7 +76,7 @@ class TMEM(ScratchKind):
     @property
     def _columns(self) -> int:
         used = self._layout.cols_in_shape(self.shape, types.dtype_bitwidth(self.dtype))
-        return -(-used // _COLUMN_ALIGNMENT) * _COLUMN_ALIGNMENT
+        return round_up(used, _COLUMN_ALIGNMENT)
 
     def allocate(self, arena: Arena) -> TMEMRef:
         require_tcgen05("TMEM scratch")

@@ -6,7 +6,7 @@ from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value
 from mgpu.lang.barriers import after_thread_sync
 from mgpu.lang.matrix_descriptors import SharedOperand
-from mgpu.lang.scalars import condition, i32
+from mgpu.lang.scalars import condition, i32, round_up
 from mgpu.lang.tcgen05.descriptors import InstructionForm, matrix_descriptor
 from mgpu.lang.tcgen05.ordering import cta_group
 from mgpu.lang.tcgen05.ref import TMEMRef
@@ -140,7 +140,7 @@ def _check_scales(d: TMEMRef, a_scale: TMEMRef | None, b_scale: TMEMRef | None, 
         a_scale.layout == tensor_memory.scales_layout() and a_scale.shape[0] == 128,
         "128 rows of a_scale in scales_layout()",
     )
-    b_rows = 256 if is_half else -(-d.shape[1] // 128) * 128
+    b_rows = 256 if is_half else round_up(d.shape[1], 128)
     _require(
         b_scale.layout == b_layout() and b_scale.shape[0] == b_rows,
         f"{b_rows} rows of b_scale in {b_layout.__name__}()",
