@@ -86,7 +86,7 @@ if __name__ == "__main__":
     for shape in SHAPES:
         pair = case(*shape)
         times = bench.compare(WORKLOAD, pair, ROUNDS)
-        rates = [bench.teraflops(pair, side) for side in (times.ours, times.peer)]
+        rates = [bench.rate(pair, side) for side in (times.ours, times.peer)]
         print(
             f"{jax.devices()[0].device_kind} {shape}: tile level {rates[0]:.0f} TFLOP/s, lane level {rates[1]:.0f}, "
             f"{statistics.median(times.speedups):.3f}x ({min(times.speedups):.3f} to {max(times.speedups):.3f})"

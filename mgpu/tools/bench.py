@@ -17,8 +17,6 @@ from mgpu.tools.workloads import Case, Workload
 _ROTATED_BYTES = 256 << 20
 _MOST_COPIES = 64
 _LAUNCHES_IN_A_TURN = 8
-# The share of the largest result by which rounding to 16 bits, once by each side, can set them apart.
-TOLERANCE = 2**-6
 
 
 class BenchmarkError(RuntimeError):
@@ -39,32 +37,40 @@ class Comparison:
         return [peer / ours for ours, peer in zip(self.ours, self.peer, strict=True)]
 
 
-def teraflops(case: Case, milliseconds: Sequence[float]) -> float:
-    """Returns the rate of the median round."""
-    return case.flops / statistics.median(milliseconds) / 1e9
+def rate(case: Case, milliseconds: Sequence[float]) -> float:
+    """Returns the rate of the median round, in TFLOP/s or TB/s."""
+    return case.work / statistics.median(milliseconds) / 1e9
 
 
 def random_inputs(case: Case, seed: int = 0) -> list[jax.Array]:
     """Returns standard normal inputs. Zeros or small integers would draw less power, and so run faster."""
     keys = jax.random.split(jax.random.key(seed), len(case.inputs))
-    return [jax.random.normal(key, x.shape, x.dtype) for key, x in zip(keys, case.inputs, strict=True)]
+    arrays = [jax.random.normal(key, x.shape, x.dtype) for key, x in zip(keys, case.inputs, strict=True)]
+    return list(case.prepare(*arrays)) if case.prepare else arrays
 
 
 @jax.jit
-def relative_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
-    """Returns the largest difference, as a share of the largest expected value."""
-    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
-    return jnp.abs(actual - expected).max() / jnp.abs(expected).max()
+def relative_error(actual: Any, expected: Any) -> jax.Array:
+    """Returns the largest difference in any array of two pytrees, as a share of its largest expected value."""
+
+    def error(x: jax.Array, y: jax.Array) -> jax.Array:
+        x, y = x.astype(jnp.float32), y.astype(jnp.float32)
+        return jnp.abs(x - y).max() / jnp.abs(y).max()
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(error, actual, expected))).max()
 
 
 def compare(workload: Workload, case: Case, rounds: int) -> Comparison:
     """Checks that the two sides agree, then times them in turns, swapping who goes first."""
-    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in case.inputs)
-    copies = [random_inputs(case, seed) for seed in range(min(_MOST_COPIES, math.ceil(_ROTATED_BYTES / size)))]
-    error = float(relative_error(case.ours(*copies[0]), case.peer(*copies[0])))
-    if not error <= TOLERANCE:
+    copies = [random_inputs(case)]
+    # One side may read only some of the inputs, so the smallest of the large ones sets the count.
+    largest = max(x.nbytes for x in copies[0])
+    size = min(x.nbytes for x in copies[0] if 8 * x.nbytes >= largest)
+    copies += [random_inputs(case, seed) for seed in range(1, min(_MOST_COPIES, math.ceil(_ROTATED_BYTES / size)))]
+    error = float(relative_error(case.ours(*copies[0]), (case.reference or case.peer)(*copies[0])))
+    if not error <= case.tolerance:
         raise BenchmarkError(f"mgpu and {workload.peer} differ by {error:.3g} of the largest value: a wrong result.")
-    jax.block_until_ready(copies)
+    jax.block_until_ready((copies, case.peer(*copies[0])))
     times: tuple[list[float], list[float]] = ([], [])
     peer_kernels: set[str] = set()
     with activity.recording(detach=False) as collect:
@@ -84,4 +90,4 @@ def compare(workload: Workload, case: Case, rounds: int) -> Comparison:
 def _launch(function: Callable[..., Any], inputs: Sequence[Sequence[jax.Array]]) -> None:
     for arguments in inputs:
         result = function(*arguments)
-    result.block_until_ready()
+    jax.block_until_ready(result)

@@ -49,16 +49,19 @@ def _bench(options: argparse.Namespace) -> None:
         )
     workload = WORKLOADS[options.workload]
     switches = {switch: getattr(options, switch) for switch in workload.switches}
-    print(
-        f"{gpu.device_kind}, {options.dtype}, normal inputs, CUPTI times in TFLOP/s, median of {options.rounds} rounds"
-    )
+    method = f"normal inputs, CUPTI times in {workload.unit}, median of {options.rounds} rounds"
+    print(f"{gpu.device_kind}, {options.dtype}, {method}")
     print(f"{workload.dimensions:>20} {'mgpu':>8} {workload.peer:>8}  ratio (least, most)   the peer's kernels")
+    ratios = []
     for shape in options.shape or workload.shapes:
         case = workload.build(shape, options.dtype, **switches)
         times = bench.compare(workload, case, options.rounds)
-        rates = " ".join(f"{bench.teraflops(case, side):8.1f}" for side in (times.ours, times.peer))
-        ratio = f"{statistics.median(times.speedups):.3f} ({min(times.speedups):.3f}, {max(times.speedups):.3f})"
+        rates = " ".join(f"{bench.rate(case, side):8.4g}" for side in (times.ours, times.peer))
+        ratios.append(statistics.median(times.speedups))
+        ratio = f"{ratios[-1]:.3f} ({min(times.speedups):.3f}, {max(times.speedups):.3f})"
         print(f"{'x'.join(map(str, shape)):>20} {rates}  {ratio}  {' '.join(times.peer_kernels)}", flush=True)
+    if len(ratios) > 1:
+        print(f"{'geometric mean':>20} {'':17}  {statistics.geometric_mean(ratios):.3f}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

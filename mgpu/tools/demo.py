@@ -35,7 +35,7 @@ def run() -> None:
     print(f"first call   {time.perf_counter() - start:.2f} s, compilation included")
     error = float(bench.relative_error(product, jnp.matmul(a, b, preferred_element_type=jnp.float32)))
     print(f"error        {error:.1e} of the largest value, against jnp.matmul (bf16 rounds by up to {2**-8:.1e})")
-    if not error <= bench.TOLERANCE:
+    if not error <= case.tolerance:
         raise bench.BenchmarkError("The product is wrong.")
 
     (kernel,) = mgpu.compile(case.ours, a, b)
@@ -43,6 +43,6 @@ def run() -> None:
     print(f"resources    {used.registers} registers, {used.spill_bytes} bytes spilled, {used.smem_bytes} bytes shared")
     if gpu:
         times = bench.compare(workload, case, _ROUNDS)
-        ours, peer = bench.teraflops(case, times.ours), bench.teraflops(case, times.peer)
+        ours, peer = bench.rate(case, times.ours), bench.rate(case, times.peer)
         print(f"speed        {ours:.0f} TFLOP/s, beside {peer:.0f} for {workload.peer} ({ours / peer:.2f}x)")
     print("SASS         " + "\n             ".join(_tensor_core_lines(kernel.sass)))

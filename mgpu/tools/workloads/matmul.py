@@ -1,39 +1,13 @@
-"""What `mgpu bench` can measure: one row for each kernel of the library."""
+"""The matmul family's benchmarks."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from mgpu import ops
-
-Shape = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """One problem, with mgpu's function and the peer's. Both take normal random arrays of the shapes in `inputs`."""
-
-    inputs: tuple[jax.ShapeDtypeStruct, ...]
-    ours: Callable[..., jax.Array]
-    peer: Callable[..., jax.Array]
-    flops: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    """A family of cases. `build(shape, dtype, **switches)` makes one."""
-
-    build: Callable[..., Case]
-    dimensions: str  # How a shape is spelled.
-    shapes: tuple[Shape, ...]
-    dtypes: tuple[str, ...]
-    switches: dict[str, str]  # Each keyword of `build`, and its help.
-    peer: str
-    peer_kernels: str  # A regular expression for the names of the peer's kernels.
+from mgpu.tools.workloads.case import Case, Shape, Workload
 
 
 def _matmul(shape: Shape, dtype: str, transpose_b: bool = False) -> Case:
