@@ -75,7 +75,7 @@ def case(m, n, k):
         out_shape=EXAMPLE.bf16(m, n),
         smem_scratch_shape=(mgpu.Ring((a, b), EXAMPLE.STAGES, consumers=EXAMPLE.CONSUMERS), staging),
     )
-    return Case(inputs=tile_level.argument_shapes, ours=tile_level, peer=lane_level, flops=2 * m * n * k)
+    return Case(inputs=tile_level.argument_shapes, ours=tile_level, peer=lane_level, work=2 * m * n * k)
 
 
 WORKLOAD = Workload(case, "MxNxK", SHAPES, ("bfloat16",), {}, peer="the lane level", peer_kernels="lane_matmul")
