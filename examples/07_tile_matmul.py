@@ -41,7 +41,7 @@ def matmul(ctx, a, b, bias, out, scratch):
             mgpu.wgmma_commit()
             mgpu.wgmma_wait(1)
             with mgpu.when(step > 0):
-                ring.release()
+                ring.release(after_wgmma=True)
             return total
 
         mgpu.wgmma_wait(0)

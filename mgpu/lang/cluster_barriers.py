@@ -65,8 +65,16 @@ class CollectiveBarrierRef:
         synchronize(scope)
         self.signal(predicate, scope)
 
-    def signal(self, predicate: Value | None = None, scope: ThreadSubset = ThreadSubset.WARPGROUP) -> None:
+    def signal(
+        self,
+        predicate: Value | None = None,
+        scope: ThreadSubset = ThreadSubset.WARPGROUP,
+        *,
+        orders_tensor_core: bool = False,
+    ) -> None:
         """Arrives as `arrive` does, for threads that have just met anyway."""
+        if orders_tensor_core:
+            before_thread_sync(sync_threads=False)
         if self.cluster_mask is None:
             self.barrier.arrive(predicate=all_of(single_thread_predicate(scope), predicate))
             return

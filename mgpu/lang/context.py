@@ -205,15 +205,17 @@ class LaunchContext:
         copies.prefetch(copy, collective, leader_tracked)
 
     def await_async_copy(
-        self, allow_groups: int, await_read_only: bool = False, scope: ThreadSubset = ThreadSubset.WARPGROUP
+        self, allow_groups: int, await_read_only: bool = False, scope: ThreadSubset | None = ThreadSubset.WARPGROUP
     ) -> None:
         """Waits until at most the latest `allow_groups` stores are unfinished. All the threads of `scope` call it.
 
-        With `await_read_only`, a store is finished once its shared buffer may be overwritten.
+        With `await_read_only`, a store is finished once its shared buffer may be overwritten. Only the thread that
+        issued a store can wait for it, so the threads of `scope` then meet; pass None if they are about to anyway.
         """
         targets.require("tma", "Awaiting TMA stores", "Use await_cp_async_copy.")
         copies.await_stores(allow_groups, await_read_only)
-        synchronize(scope)
+        if scope is not None:
+            synchronize(scope)
 
     def await_cp_async_copy(self, allow_groups: int) -> None:
         """Waits until at most the latest `allow_groups` of the warpgroup's `cp.async` copies are unfinished."""

@@ -76,11 +76,8 @@ def redundancy(opcodes, position):
         nearest(1, WARP_WIDE, ANY_USE, TOUCHES_MEMORY),
     ):
         return "the next or the last instruction that matters is itself warp-wide"
-    release = r"tcgen05\.dealloc"
-    if opcode.startswith("tcgen05.fence") and (
-        nearest(1, release, TENSOR_MEMORY) == 0 or nearest(-1, r"tcgen05\.alloc", TENSOR_MEMORY) == 0
-    ):
-        return "it orders only an allocation or a release, which are synchronous"
+    if opcode.startswith("tcgen05.fence::before") and nearest(1, r"tcgen05\.dealloc", TENSOR_MEMORY) == 0:
+        return "it orders only a release, which is synchronous"
     return None
 
 

@@ -61,6 +61,29 @@ def blackwell(m):
     return program
 
 
+def scaled(m, dtype, scale_dtype, run):
+    """Also runs the kernel that rearranges scales. K takes more steps than there are stages."""
+    k = 1248 * 8 // ml_dtypes.finfo(dtype).bits
+    rng = np.random.default_rng(0)
+    values = [rng.integers(-2, 3, (rows, k)).astype("f") for rows in (m, 40)]
+    scales = [2.0 ** rng.integers(-1, 2, (rows, k // run)) for rows in (m, 40)]
+    a, b = (x * scale.repeat(run, 1) for x, scale in zip(values, scales, strict=True))
+    operands = [x.astype(dtype) for x in values] + [scale.astype(scale_dtype) for scale in scales]
+
+    def program():
+        with mgpu.target("sm_100a"):
+            return np.array_equal(mgpu.ops.scaled_matmul(*operands), a @ b.T)
+
+    return program
+
+
+def padded(k):
+    """Rows that TMA cannot step over are padded and cut by kernels, and an empty sum is filled in by one."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype("f") for shape in ((70, k), (k, 33)))
+    return lambda: np.array_equal(mgpu.ops.matmul(a.astype(BF16), b.astype(BF16)), (a @ b).astype(BF16))
+
+
 PROGRAMS = {
     "blackwell-pair": lambda: blackwell(256),
     "blackwell-alone": lambda: blackwell(128),
@@ -68,11 +91,17 @@ PROGRAMS = {
     "hopper-alone": lambda: hopper((1, 1), np.float32),
     **{path.stem: lambda path=path: example(path) for path in EXAMPLES},
 }
+ALL_PROGRAMS = PROGRAMS | {
+    "mxfp8-pair": lambda: scaled(130, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, 32),
+    "nvfp4-alone": lambda: scaled(70, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, 16),
+    "padding": lambda: padded(77),
+    "zeros": lambda: padded(0),
+}
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", ALL_PROGRAMS)
 def test_clean_over_eight_schedules(name):
-    report = mgpu.sim.check(PROGRAMS[name](), schedules=8)
+    report = mgpu.sim.check(ALL_PROGRAMS[name](), schedules=8)
     assert report.outputs and not report.findings, str(report)
 
 

@@ -116,8 +116,12 @@ CASES = {name: (kind, 1, ptx.with_tensor_memory(body)) for name, (kind, body) in
 }
 
 
+def module(body, repaired):
+    return ptx.module(re.sub(r"\[\[(.*?)\|(.*?)\]\]", lambda twins: twins[1 + repaired], body), "out in")
+
+
 def run(body, blocks, repaired):
-    text = ptx.module(re.sub(r"\[\[(.*?)\|(.*?)\]\]", lambda twins: twins[1 + repaired], body), "out in")
+    text = module(body, repaired)
     args = [np.zeros(1, "i"), np.zeros(4096, "B")]
     shape = {"grid": blocks, "cluster": blocks, "block": 128, "smem_bytes": ptx.SHARED_BYTES}
     marked = {number for number, line in enumerate(text.splitlines(), 1) if "// !" in line}

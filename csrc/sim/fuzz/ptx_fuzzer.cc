@@ -11,7 +11,7 @@ void run(const Program& program) {
   u64 bytes = program.kernel().frame_bytes;
   for (const GlobalVariable& variable : program.globals) bytes += variable.bytes;
   if (bytes > kLargestRun || program.slots > kLargestRun) return;
-  Shape shape{{1}, {u32(program.directive(".reqntid").value_or(128))}, {}, 4096};
+  Shape shape{{1}, {u32(program.directive(".reqntid").value_or(128))}, {}, 32768};
   Grid grid(program, shape, {.make_observer = make_checker, .seed = program.code.size() % 2, .step_limit = 500});
   std::vector<u8> buffer(4096);
   std::vector<u64> words(kLargestRun / 8, grid.add_buffer("the buffer", buffer.data(), buffer.size(), true, true));

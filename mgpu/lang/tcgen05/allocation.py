@@ -7,7 +7,7 @@ from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Value, memref
 from mgpu.ir.values import memref_ptr
 from mgpu.lang.addresses import is_smem_ref
-from mgpu.lang.barriers import after_thread_sync, before_thread_sync
+from mgpu.lang.barriers import before_thread_sync
 from mgpu.lang.control import when
 from mgpu.lang.scalars import i32, index, round_up
 from mgpu.lang.scratch import Arena, ScratchKind
@@ -99,7 +99,8 @@ class _Block:
         with when(warp_idx() == 0):
             tmem_alloc(word, self._columns, self._collective, exact=False)
             tmem_relinquish_alloc_permit(self._collective)
-        self._meet(block_barrier)
+        # Allocation is synchronous, and all later work depends on the address, so this needs no tcgen05 fence.
+        block_barrier()
         self._address = i32(memref.load(word, [index(0)]))
         current_trace().at_exit("tensor memory", self._free)
 
@@ -124,13 +125,9 @@ class _Block:
         self._taken += columns
         return self._address + (self._taken - columns)
 
-    @staticmethod
-    def _meet(barrier: Any) -> None:
-        before_thread_sync(sync_threads=False)
-        barrier()
-        after_thread_sync()
-
     def _free(self) -> None:
-        self._meet(cluster_barrier if self._collective else block_barrier)
+        # The other fence would order only asynchronous work, of which none follows.
+        before_thread_sync(sync_threads=False)
+        (cluster_barrier if self._collective else block_barrier)()
         with when(warp_idx() == 0):
             tmem_dealloc(self._address, self._columns, self._collective, exact=False)

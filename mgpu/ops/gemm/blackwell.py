@@ -68,7 +68,8 @@ def blackwell_matmul(problem: Problem, config: Config, operands: Any, result: An
             for first in range(0, config.tile_n, epilogue.width):
                 chunk = accumulator.slice(slice(None), mgpu.ds(first, epilogue.width)).load(tcgen05.LAYOUT)
                 if first + epilogue.width == config.tile_n:
-                    drained[index].arrive(orders_tensor_core=True, scope=mgpu.ThreadSubset.WARP)
+                    # The warp has just met, in waiting for its load.
+                    drained[index].signal(orders_tensor_core=True, scope=mgpu.ThreadSubset.WARP)
                 epilogue.store_chunk(chunk.astype(problem.out_dtype), row, column + first)
             return turn + 1
 

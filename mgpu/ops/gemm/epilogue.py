@@ -38,7 +38,9 @@ class Epilogue:
         warp, warp_rows = mgpu.ThreadSubset.WARP, self.height // 4
         buffer = mgpu.memref_slice(self._staging, self._next_buffer.get())
         self._next_buffer.set((self._next_buffer.get() + 1) % STAGING_BUFFERS)
-        self._ctx.await_async_copy(STAGING_BUFFERS - 1, await_read_only=True, scope=warp)
+        # 16-bit values go by stmatrix, at which the warp meets anyway.
+        meeting = None if mgpu.bitwidth(chunk.mlir_dtype) == 16 else warp
+        self._ctx.await_async_copy(STAGING_BUFFERS - 1, await_read_only=True, scope=meeting)
         chunk.store_untiled(buffer, swizzle=SWIZZLE)
         mgpu.commit_shared(warp)
         first = mgpu.warp_idx() % 4 * warp_rows
