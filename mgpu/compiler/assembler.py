@@ -1,15 +1,18 @@
 """PTX to a cubin with ptxas, and a cubin to SASS with nvdisasm."""
 
+import base64
 import dataclasses
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 
-from mgpu.compiler import toolchain
+from mgpu.compiler import disk_cache, toolchain
 from mgpu.ir import errors
 from mgpu.ir.locations import SourceLine
 from mgpu.ir.targets import Target
+
+_SOURCE = disk_cache.digest(__file__)
 
 # What ptxas's notes mean, by a phrase of each.
 _ADVICE = {
@@ -38,21 +41,27 @@ def _run(tool: str, arguments: list[str], folder: str) -> subprocess.CompletedPr
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
 
 
-def assemble(ptx: str, target: Target) -> Binary:
-    """Runs ptxas. PTX that it refuses is a ValueError at the user's line."""
+def _run_ptxas(ptx: str, target: Target) -> tuple[str, str]:
+    """Returns the cubin, as text, and the log."""
     with tempfile.TemporaryDirectory(prefix="mgpu-") as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         run = _run("ptxas", ["-v", f"-arch={target.name}", "kernel.ptx", "-o", "kernel.cubin"], folder)
         log = run.stdout + run.stderr
         if run.returncode:
             raise _refusal(ptx, log, run.returncode)
-        cubin = Path(folder, "kernel.cubin").read_bytes()
+        return base64.b64encode(Path(folder, "kernel.cubin").read_bytes()).decode(), log
+
+
+def assemble(ptx: str, target: Target) -> Binary:
+    """Runs ptxas, unless the disk cache has its result. PTX that it refuses is a ValueError at the user's line."""
+    inputs = [_SOURCE, toolchain.version(toolchain.find_program("ptxas")), target.name, ptx]
+    cubin, log = disk_cache.cached(inputs, lambda: _run_ptxas(ptx, target))
     registers = max(map(int, re.findall(r"Used (\d+) registers", log)), default=0)
     spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
     notes = [_explained(note) for note in dict.fromkeys(re.findall(r"\(C75\d\d\).*", log))]
     if spill_bytes:
         notes.append(f"{spill_bytes} bytes of registers spill to memory. Hold smaller tiles, or use fewer threads.")
-    return Binary(cubin, registers, spill_bytes, tuple(notes))
+    return Binary(base64.b64decode(cubin), registers, spill_bytes, tuple(notes))
 
 
 def _explained(note: str) -> str:

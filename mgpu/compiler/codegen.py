@@ -6,9 +6,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 from llvmlite import binding as llvm
 
-from mgpu.compiler import toolchain
+from mgpu.compiler import disk_cache, toolchain
 from mgpu.compiler.translate import Translation
 from mgpu.ir import errors
 from mgpu.ir.targets import Target
@@ -19,6 +20,7 @@ _OPTIONS = (
     "-nvptx-short-ptr",  # Shared addresses take 32 bits.
     "-pick-merged-source-locations",  # A merged instruction keeps a line for the simulator to report.
 )
+_SOURCE = disk_cache.digest(__file__)
 
 # llvmlite locks each call; a target machine and libdevice's context are shared across several.
 _lock = threading.Lock()
@@ -97,7 +99,15 @@ def _optimise(module: Any, machine: Any) -> None:
 
 
 def generate_ptx(translation: Translation, target: Target) -> tuple[str, str]:
-    """Returns a kernel's optimised LLVM IR and its PTX."""
+    """Returns a kernel's optimised LLVM IR and its PTX, from the disk cache if it has them."""
+    inputs = [_SOURCE, llvmlite.__version__, str(llvm.llvm_version_info), target.name, translation.text]
+    if translation.libdevice_functions:
+        inputs.append(disk_cache.digest(toolchain.find_libdevice()))
+    optimised, ptx = disk_cache.cached(inputs, lambda: _run_llvm(translation, target))
+    return optimised, ptx
+
+
+def _run_llvm(translation: Translation, target: Target) -> tuple[str, str]:
     with _lock, llvm.create_context() as context, _parse(translation, context) as module:
         if translation.libdevice_functions:
             _link_libdevice(module, translation.libdevice_functions, context)

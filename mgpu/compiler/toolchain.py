@@ -8,6 +8,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from mgpu.compiler import disk_cache
+
 # The first release that reads the PTX version that mgpu writes, and that knows every target.
 OLDEST_RELEASE = (12, 9)
 
@@ -52,12 +54,20 @@ def _candidates(tool: str, relative: str) -> Iterator[Path]:
 
 
 @functools.cache
-def _release(program: Path) -> tuple[int, int] | None:
+def version(program: Path) -> str:
+    """Returns all that a tool says of its version, or nothing if it does not run."""
+
+    def ask() -> str:
+        return subprocess.run([program, "--version"], capture_output=True, text=True, timeout=30, check=True).stdout
+
     try:
-        output = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=30, check=False).stdout
-    except (OSError, UnicodeError, subprocess.TimeoutExpired):
-        return None
-    match = re.search(r"release (\d+)\.(\d+)", output)
+        return disk_cache.cached(["version", disk_cache.file_identity(program)], ask)
+    except (OSError, UnicodeError, subprocess.SubprocessError):
+        return ""
+
+
+def _release(program: Path) -> tuple[int, int] | None:
+    match = re.search(r"release (\d+)\.(\d+)", version(program))
     return (int(match[1]), int(match[2])) if match else None
 
 
