@@ -17,6 +17,7 @@ from mgpu.lang.context import GLOBAL_BROADCAST, LaunchContext
 from mgpu.lang.control import ForResult, Variable, fori, if_else, loop, when, while_loop
 from mgpu.lang.cp_async import await_cp_async, cp_async
 from mgpu.lang.cta_barriers import CtaBarrier, CtaBarrierRef
+from mgpu.lang.dependent_launch import griddepcontrol_launch_dependents, griddepcontrol_wait
 from mgpu.lang.divisibility import is_known_divisible
 from mgpu.lang.indexing import DynamicSlice, ds, tile_shape
 from mgpu.lang.inline_ptx import inline_ptx
@@ -185,6 +186,8 @@ __all__ = [
     "fori",
     "get_cluster_ref",
     "globaltimer",
+    "griddepcontrol_launch_dependents",
+    "griddepcontrol_wait",
     "if_else",
     "inline_ptx",
     "is_known_divisible",

@@ -57,9 +57,9 @@ class Reader {
 };
 
 void CheckVersion(int64_t version) {
-  if (version == kFormatVersion) return;
+  if (version >= 1 && version <= kFormatVersion) return;
   throw InvalidCall("This kernel is stored in mgpu's launch format " + std::to_string(version) +
-                    ", and this mgpu reads format " + std::to_string(kFormatVersion) +
+                    ", and this mgpu reads formats 1 to " + std::to_string(kFormatVersion) +
                     ". Install the release of mgpu that exported it, or export it again.");
 }
 
@@ -116,7 +116,8 @@ TensorMap ReadTensorMap(Reader& in, const std::vector<Buffer>& buffers) {
 
 Launch DecodeLaunch(std::span<const int64_t> words) {
   Reader in(words);
-  CheckVersion(in.Next<int64_t>("version", 0, kMaxInt64));
+  const auto version = in.Next<int64_t>("version", 0, kMaxInt64);
+  CheckVersion(version);
   Launch launch;
   launch.capability = in.Next<uint32_t>("compute capability", 10, 999);
   ReadShape(in, launch);
@@ -124,6 +125,7 @@ Launch DecodeLaunch(std::span<const int64_t> words) {
   launch.buffers = ReadBuffers(in);
   launch.tensor_maps.resize(in.Next<size_t>("tensor map count", 0, kMaxParameters));
   for (TensorMap& map : launch.tensor_maps) map = ReadTensorMap(in, launch.buffers);
+  if (version >= 2) launch.uses_pdl = in.Next<bool>("dependent launch flag", 0, 1);
   if (!in.AtEnd()) Refuse("words are left over at its end");
   return launch;
 }

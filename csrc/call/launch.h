@@ -6,11 +6,12 @@
 #include <optional>
 #include <span>
 #include <stdexcept>
+#include <string_view>
 #include <vector>
 
 namespace mgpu::call {
 
-inline constexpr int64_t kFormatVersion = 1;
+inline constexpr int64_t kFormatVersion = 2;  // The newest. Every earlier one is read too.
 
 // A call that is malformed, or that comes from an unknown version of mgpu. The message is meant for the user.
 struct InvalidCall : std::runtime_error {
@@ -59,6 +60,14 @@ struct Launch {
   uint32_t shared_bytes;      // Dynamic shared memory.
   std::vector<Buffer> buffers;
   std::vector<TensorMap> tensor_maps;
+  bool uses_pdl = false;  // It may start before the previous kernel in its stream has ended.
+};
+
+// The views live as long as what they were read from.
+struct Call {
+  std::string_view code;  // PTX for the simulator, a cubin for the GPU. Not terminated by a zero.
+  std::string_view entry;
+  Launch launch;
 };
 
 // Reads and validates a description. Throws InvalidCall.

@@ -1,20 +1,12 @@
 // The part of an XLA custom call that the GPU's handler and the simulator's share.
 #pragma once
 
-#include <string_view>
 #include <vector>
 
 #include "call/launch.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace mgpu::call {
-
-// The views live as long as the attributes that they came from.
-struct Call {
-  std::string_view code;  // PTX for the simulator, a cubin for the GPU. Not terminated by a zero.
-  std::string_view entry;
-  Launch launch;
-};
 
 // Reads the attributes `launch`, `code` and `entry`. Throws InvalidCall.
 Call DecodeCall(const xla::ffi::Dictionary& attributes);

@@ -1,6 +1,7 @@
 // The few calls of the CUDA driver API that a launch needs, declared as its reference gives them.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -19,6 +20,21 @@ struct alignas(64) EncodedTensorMap {
   uint64_t opaque[16];
 };
 
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value;
+  char rest_of_value[60];
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid, block;
+  unsigned shared_bytes;
+  Stream stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+inline constexpr int kLaunchProgrammaticStreamSerialization = 6;
 inline constexpr int kDeviceCapabilityMajor = 75, kDeviceCapabilityMinor = 76;
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8, kFunctionNonPortableClusterSize = 14;
 inline constexpr int kCaptureModeRelaxed = 2;
@@ -32,6 +48,8 @@ struct Driver {
   Status (*CtxPushCurrent)(Context) = library["cuCtxPushCurrent_v2"];
   Status (*CtxPopCurrent)(Context*) = library["cuCtxPopCurrent_v2"];
   Status (*CtxGetDevice)(int*) = library["cuCtxGetDevice"];
+  Status (*DeviceGet)(int*, int ordinal) = library["cuDeviceGet"];
+  Status (*DevicePrimaryCtxRetain)(Context*, int device) = library["cuDevicePrimaryCtxRetain"];
   Status (*DeviceGetAttribute)(int*, int attribute, int device) = library["cuDeviceGetAttribute"];
   Status (*StreamGetCtx)(Stream, Context*) = library["cuStreamGetCtx"];
   Status (*ThreadExchangeStreamCaptureMode)(int*) = library["cuThreadExchangeStreamCaptureMode"];
@@ -40,9 +58,8 @@ struct Driver {
   Status (*ModuleGetFunction)(Function*, Module, const char* name) = library["cuModuleGetFunction"];
   Status (*FuncSetAttribute)(Function, int attribute, int value) = library["cuFuncSetAttribute"];
   Status (*MemsetD8Async)(void*, unsigned char, size_t, Stream) = library["cuMemsetD8Async"];
-  Status (*LaunchKernel)(Function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                         unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream, void** parameters,
-                         void** extra) = library["cuLaunchKernel"];
+  Status (*LaunchKernelEx)(const LaunchConfig*, Function, void** parameters,
+                           void** extra) = library["cuLaunchKernelEx"];
   Status (*TensorMapEncodeTiled)(EncodedTensorMap*, int type, uint32_t rank, void* address, const uint64_t* dims,
                                  const uint64_t* strides, const uint32_t* box, const uint32_t* element_strides,
                                  int interleave, int swizzle, int l2_promotion,

@@ -113,8 +113,7 @@ Context ContextOf(Stream stream) {
   return context;
 }
 
-void Enqueue(Code& code, const call::Launch& launch, std::span<void*> buffers, Stream stream) {
-  const Context context = ContextOf(stream);
+void Kernel::Enqueue(std::span<void*> buffers, Context context, Stream stream) const {
   const ScopedContext scope(context);
   std::vector<EncodedTensorMap> maps(launch.tensor_maps.size());
   std::vector<void*> parameters;
@@ -130,10 +129,9 @@ void Enqueue(Code& code, const call::Launch& launch, std::span<void*> buffers, S
     parameters.push_back(&maps[i]);
   }
   // The cubin itself states the cluster's shape.
-  const auto &grid = launch.grid, &block = launch.block;
-  Check(Cuda().LaunchKernel(code.In(context), grid[0], grid[1], grid[2], block[0], block[1], block[2],
-                            launch.shared_bytes, stream, parameters.data(), nullptr),
-        "launch it");
+  const LaunchAttribute overlap{kLaunchProgrammaticStreamSerialization, 1, {}};
+  const LaunchConfig config{launch.grid, launch.block, launch.shared_bytes, stream, &overlap, launch.uses_pdl};
+  Check(Cuda().LaunchKernelEx(&config, code->In(context), parameters.data(), nullptr), "launch it");
 }
 
 }  // namespace mgpu::launch

@@ -44,7 +44,15 @@ class Code {
 
 Context ContextOf(Stream stream);
 
-// Zeroes the workspaces and launches the kernel. Everything goes through the stream, so a graph can capture it.
-void Enqueue(Code& code, const call::Launch& launch, std::span<void*> buffers, Stream stream);
+struct Kernel {
+  explicit Kernel(call::Call call)
+      : launch(std::move(call.launch)), code(Code::Share(call.code, call.entry, launch)) {}
+
+  // Zeroes the workspaces and launches the kernel. Everything goes through the stream, so a graph can capture it.
+  void Enqueue(std::span<void*> buffers, Context context, Stream stream) const;
+
+  const call::Launch launch;
+  const std::shared_ptr<Code> code;
+};
 
 }  // namespace mgpu::launch

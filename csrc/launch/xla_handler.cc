@@ -9,19 +9,15 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Owned by the executable.
-struct CallState {
+struct CallState : Kernel {
   static inline ffi::TypeId id = {};
-
-  call::Launch launch;
-  std::shared_ptr<Code> code;
+  using Kernel::Kernel;
 };
 
 ffi::ErrorOr<std::unique_ptr<CallState>> Instantiate(ffi::RemainingArgs, ffi::RemainingRets,
                                                      ffi::Dictionary attributes) {
   try {
-    call::Call call = call::DecodeCall(attributes);
-    auto code = Code::Share(call.code, call.entry, call.launch);
-    return std::make_unique<CallState>(CallState{std::move(call.launch), std::move(code)});
+    return std::make_unique<CallState>(call::DecodeCall(attributes));
   } catch (const std::exception& error) {
     return ffi::Unexpected(ffi::Error::InvalidArgument(error.what()));
   }
@@ -31,7 +27,7 @@ ffi::Error Execute(Stream stream, CallState* state, ffi::RemainingArgs operands,
                    ffi::Dictionary) {
   try {
     std::vector<void*> buffers = call::BufferAddresses(state->launch, operands, results);
-    Enqueue(*state->code, state->launch, buffers, stream);
+    state->Enqueue(buffers, ContextOf(stream), stream);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return {ffi::ErrorCode::kFailedPrecondition, "The kernel " + state->code->entry() + " cannot run. " + error.what()};

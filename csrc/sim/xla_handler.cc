@@ -1,4 +1,5 @@
-// The custom call that XLA makes on the CPU.
+// mgpu's launches on the CPU: the custom call that XLA makes, and the same from Python.
+#include "call/host.h"
 #include "call/xla.h"
 #include "sim/launcher.h"
 #include "sim/units/tensor_map.h"
@@ -11,7 +12,7 @@ namespace ffi = xla::ffi;
 
 Dim3 to_dim3(call::Dim3 extents) { return {extents[0], extents[1], extents[2]}; }
 
-void pass_arguments(Grid& grid, const call::Launch& launch, const std::vector<void*>& pointers) {
+void pass_arguments(Grid& grid, const call::Launch& launch, void* const* pointers) {
   constexpr std::string_view kRoles[] = {"input", "in-out", "output", "workspace", "zeroed workspace"};
   if (grid.program.kernel().parameters.size() != launch.buffers.size() + launch.tensor_maps.size())
     throw InputError("the kernel's parameters do not match its launch description");
@@ -41,24 +42,31 @@ void translate_advice(Report& report) {
       {"Commit the wgmma", "mgpu.wgmma_commit() and mgpu.wgmma_wait()"},
       {"wait for it with cp.async.bulk", "ctx.await_async_copy()"},
       {"Wait on the copy's mbarrier", "barrier.wait()"},
+      {"Put griddepcontrol.wait", "mgpu.griddepcontrol_wait()"},
   };
   for (Finding& finding : report.findings)
     for (auto [advice, name] : kNames)
       if (finding.message.rfind(advice) != std::string::npos) finding.message += cat(" (In mgpu: ", name, ".)");
 }
 
+// Returns the error that the launch ends with, or nothing.
+std::string run(const call::Call& decoded, void* const* buffers) {
+  const call::Launch& launch = decoded.launch;
+  std::shared_ptr<const Program> program = cached_program(decoded.code, decoded.entry);
+  Policy policy = Policy::current();
+  policy.options.starts_early = launch.uses_pdl;
+  Grid grid(*program, {to_dim3(launch.grid), to_dim3(launch.block), to_dim3(launch.cluster), launch.shared_bytes},
+            policy.options);
+  pass_arguments(grid, launch, buffers);
+  run_interruptibly(grid);
+  translate_advice(grid.report);
+  return policy.conclude(grid.report);
+}
+
 ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
   try {
     call::Call decoded = call::DecodeCall(attributes);
-    const call::Launch& launch = decoded.launch;
-    std::shared_ptr<const Program> program = cached_program(decoded.code, decoded.entry);
-    Policy policy = Policy::current();
-    Grid grid(*program, {to_dim3(launch.grid), to_dim3(launch.block), to_dim3(launch.cluster), launch.shared_bytes},
-              policy.options);
-    pass_arguments(grid, launch, call::BufferAddresses(launch, operands, results));
-    run_interruptibly(grid);
-    translate_advice(grid.report);
-    std::string error = policy.conclude(grid.report);
+    std::string error = run(decoded, call::BufferAddresses(decoded.launch, operands, results).data());
     return error.empty() ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kAborted, error);
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(error.what());
@@ -71,4 +79,10 @@ ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi
 MGPU_SIM_EXPORT XLA_FFI_Error* mgpu_sim_handler(XLA_FFI_CallFrame* frame) {
   static auto* handler = xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(sim::simulate).release();
   return handler->Call(frame);
+}
+
+MGPU_SIM_EXPORT const char* mgpu_sim_launch(const mgpu::call::HostCall* call, void* const* buffers) {
+  return mgpu::call::ErrorOf([&] {
+    if (std::string error = sim::run(call->Decode(), buffers); !error.empty()) throw std::runtime_error(error);
+  });
 }

@@ -1,14 +1,17 @@
 """A traced kernel: its MLIR and everything a launch needs to know. `lang` makes one; `runtime` calls it."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from mgpu.ir.bindings import Operation, Value, ir
 from mgpu.ir.targets import Target
 
 Dim3 = tuple[int, int, int]
+TENSOR_MAP_BYTES = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,28 @@ class Inference:
     explanation: str
 
 
+@dataclasses.dataclass(frozen=True)
+class BatchAxis:
+    """One `jax.vmap` around a kernel, and how far each buffer moves for a step along it: by 0 if it is shared."""
+
+    size: int
+    byte_strides: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """How one launch runs a kernel on many elements. Tensor maps are named by their position."""
+
+    axes: tuple[BatchAxis, ...]  # Outermost first.
+    map_steps: Mapping[int, int]  # The maps that have gained an axis, and its stride in bytes.
+    copied_maps: tuple[int, ...]  # Those that each block copies into a table, which is one more buffer.
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(axis.size for axis in self.axes)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     """One kernel, traced for one target.
@@ -75,3 +100,24 @@ class Program:
     # Registers for each thread at launch, when the body reallocates them.
     launch_registers: int | None = None
     inference: Inference | None = None
+    uses_pdl: bool = False
+    batch: Batch | None = None
+
+    @property
+    def function(self) -> Operation:
+        """The kernel's `func.func`."""
+        return ir.SymbolTable(self.module.operation)[self.entry].operation
+
+    @property
+    def tensor_map_parameters(self) -> list[Value]:
+        """The function's parameter for each tensor map."""
+        parameters = list(self.function.regions[0].blocks[0].arguments)
+        return parameters[len(parameters) - len(self.tensor_maps) :]
+
+    @property
+    def launch_grid(self) -> Dim3:
+        """The grid that is launched. In a batch, `grid` is that of one element."""
+        if self.batch is None:
+            return self.grid
+        clusters = self.batch.size * math.prod(self.grid) // math.prod(self.cluster)
+        return clusters * self.cluster[0], self.cluster[1], self.cluster[2]

@@ -13,7 +13,7 @@ from mgpu.ir.bindings import func, ir, make_context
 from mgpu.ir.errors import user_errors
 from mgpu.ir.locations import user_locations
 from mgpu.ir.program import Inference, Program
-from mgpu.lang import threads
+from mgpu.lang import dependent_launch, threads
 from mgpu.lang.context import LaunchContext
 from mgpu.lang.reallocation import launch_registers
 from mgpu.lang.scratch import Arena
@@ -68,6 +68,8 @@ def trace_kernel(
             _start_together(arena, trace)
             _run_body(spec.body, ctx, *refs[0], *refs[1], *refs[2], scratch)
             inference = lower(ctx, arena)
+            if uses_pdl := spec.uses_pdl and dependent_launch.is_supported():
+                dependent_launch.ensure_wait()
             trace.emit_exit()
             func.ReturnOp([])
         return Program(
@@ -82,6 +84,7 @@ def trace_kernel(
             tuple(trace.tensor_maps),
             launch_registers(function, spec.shape),
             inference,
+            uses_pdl,
         )
 
 

@@ -90,6 +90,8 @@ class KernelSpec:
         kernel_name: str | None = None,
         thread_semantics: LoweringSemantics = LoweringSemantics.Lane,
         inout_shape: Any = (),
+        *,
+        uses_pdl: bool = False,
     ) -> None:
         if not callable(body):
             raise TypeError(f"A kernel's body must be a function, not {body!r}.")
@@ -101,6 +103,7 @@ class KernelSpec:
         self.scratch = smem_scratch_shape
         self.prof_spec = prof_spec
         self.thread_semantics = LoweringSemantics(thread_semantics)
+        self.uses_pdl = bool(uses_pdl)
         self.module_name = module_name
         self.name = kernel_name or getattr(getattr(body, "func", body), "__name__", "kernel")
 

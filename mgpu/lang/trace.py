@@ -46,6 +46,7 @@ class KernelTrace:
         self.workspaces: list[Workspace] = []
         self.tensor_maps: list[TensorMapSpec] = []
         self.has_tile_ops = False
+        self.awaits_previous_kernel = False
         self._entry_values: dict[Hashable, Any] = {}
         self._exit_steps: dict[Hashable, Callable[[], None]] = {}
         with ir.InsertionPoint(entry_block):

@@ -30,6 +30,7 @@ def as_gpu_kernel(
     thread_semantics: LoweringSemantics = LoweringSemantics.Lane,
     inout_shape: Any = (),
     is_multi_process: bool = False,
+    uses_pdl: bool = False,
 ) -> Any:
     """Traces `body(ctx, *inputs, *inouts, *outputs, scratch)`, and returns the jitted function that launches it.
 
@@ -37,6 +38,8 @@ def as_gpu_kernel(
     array or a ShapeDtypeStruct, or a tuple of pytrees of them. The function takes the inputs and then the in-outs, and
     returns a tuple of the outputs and then the in-outs; a lone output that was not given in a tuple is returned bare.
     It runs on the GPU if its arrays are there, and otherwise in the simulator. `ir_version` is ignored.
+
+    With `uses_pdl`, it may start before the previous kernel has ended: see `griddepcontrol_wait`.
     """
     with errors.user_errors():
         if is_multi_process:
@@ -46,6 +49,7 @@ def as_gpu_kernel(
         spec = KernelSpec(
             *(body, grid, block, in_shape, out_shape, smem_scratch_shape),
             *(prof_spec, cluster, module_name, kernel_name, thread_semantics, inout_shape),
+            uses_pdl=uses_pdl,
         )
         traces = Traces(spec)
         traces.get(devices.current_target())

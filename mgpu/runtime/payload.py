@@ -10,7 +10,7 @@ import numpy as np
 from mgpu.ir import types
 from mgpu.ir.program import Program, TensorMapSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # In the order of the driver's CUtensorMapDataType.
 _TENSOR_TYPES = (
@@ -45,14 +45,16 @@ class Buffer(NamedTuple):
 def encode_launch(program: Program, buffers: Sequence[Buffer]) -> np.ndarray[Any, np.dtype[np.int64]]:
     """Returns the words of the custom call's `launch` attribute."""
     major, minor = program.target.capability
-    words = [FORMAT_VERSION, 10 * major + minor, *program.grid, *program.block, *program.cluster, program.smem_bytes]
+    # The oldest version that can describe the launch, which the most releases read.
+    version, last_words = (FORMAT_VERSION, [1]) if program.uses_pdl else (1, [])
+    words = [version, 10 * major + minor, *program.launch_grid, *program.block, *program.cluster, program.smem_bytes]
     words.append(len(buffers))
     for buffer in buffers:
         words += [buffer.role, buffer.packed_bytes]
     words.append(len(program.tensor_maps))
     for spec in program.tensor_maps:
         words += _tensor_map_words(spec)
-    return np.array(words, np.int64)
+    return np.array(words + last_words, np.int64)
 
 
 def _tensor_map_words(spec: TensorMapSpec) -> list[int]:

@@ -10,6 +10,7 @@ from jax.interpreters import ad, batching, mlir
 
 from mgpu.compiler import dumps
 from mgpu.runtime import native, payload
+from mgpu.runtime.batching import batch_rule
 from mgpu.runtime.payload import Role
 from mgpu.runtime.traced import TracedKernel
 
@@ -64,8 +65,10 @@ def _lower(platform: str, ctx: Any, *operands: Any, kernel: TracedKernel) -> Any
         has_side_effect=_has_no_outputs(kernel),
     )
     code = compiled.ptx.encode() if platform == "cpu" else compiled.cubin
-    launch = payload.encode_launch(kernel.program, kernel.buffers)
-    return custom_call(ctx, *operands, launch=launch, entry=compiled.name, code=code)
+    launch = payload.encode_launch(kernel.program, kernel.buffers + kernel.hidden_buffers)
+    hidden = [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in kernel.hidden_buffers]
+    ctx = ctx.replace(avals_out=[*ctx.avals_out, *hidden])
+    return custom_call(ctx, *operands, launch=launch, entry=compiled.name, code=code)[: len(kernel.results)]
 
 
 for _platform in ("cpu", "cuda"):
@@ -79,15 +82,6 @@ def _refuse_derivative(*_: Any, kernel: TracedKernel) -> Any:
     )
 
 
-def _refuse_batch(axis: Any, operands: Any, dims: Any, *, kernel: TracedKernel) -> Any:
-    if all(dim is None for dim in dims):
-        return kernel_p.bind(*operands, kernel=kernel), [None] * len(kernel.results)
-    raise NotImplementedError(
-        f"jax.vmap cannot map the kernel {kernel.program.entry}. Give its grid an axis for the batch, or use "
-        "jax.lax.map, which launches it once for each element."
-    )
-
-
 ad.primitive_jvps[kernel_p] = _refuse_derivative
-batching.fancy_primitive_batchers[kernel_p] = _refuse_batch
+batching.fancy_primitive_batchers[kernel_p] = functools.partial(batch_rule, kernel_p)
 native.register_built_handlers()

@@ -1,30 +1,44 @@
 """A kernel's traces and compilations, one for each target that it has been used on."""
 
 import contextlib
+import math
 import threading
+from collections.abc import Collection
 
 import numpy as np
 
+from mgpu.compiler import batching
 from mgpu.compiler.pipeline import CompiledKernel
 from mgpu.dialect.pipeline import trace
-from mgpu.ir.program import Program
+from mgpu.ir import types
+from mgpu.ir.program import TENSOR_MAP_BYTES, BatchAxis, Program
 from mgpu.ir.targets import Target
+from mgpu.lang.addresses import GLOBAL_ALIGNMENT_BYTES
 from mgpu.lang.kernel import KernelSpec
+from mgpu.lang.scalars import round_up
 from mgpu.runtime.payload import Buffer, Role
 
 
 class TracedKernel:
     """A kernel, traced for one target. It is the parameter of the JAX primitive."""
 
-    def __init__(self, spec: KernelSpec, program: Program) -> None:
+    def __init__(self, program: Program, buffers: list[Buffer], unbatched: Program | None = None) -> None:
         self.program = program
+        self.buffers = buffers
+        self._unbatched = unbatched or program
+        self._compiled: CompiledKernel | None = None
+
+    @classmethod
+    def of(cls, spec: KernelSpec, target: Target) -> "TracedKernel":
+        """Runs a body."""
+        program = trace(spec, target)
         groups = ((Role.INPUT, spec.inputs), (Role.IN_OUT, spec.inouts), (Role.OUTPUT, spec.outputs))
-        self.buffers = [Buffer(role, s.shape, np.dtype(s.dtype)) for role, group in groups for s in group.shapes]
-        self.buffers += [
+        buffers = [Buffer(role, s.shape, np.dtype(s.dtype)) for role, group in groups for s in group.shapes]
+        buffers += [
             Buffer(Role.ZEROED_WORKSPACE if workspace.zeroed else Role.WORKSPACE, workspace.shape, workspace.dtype)
             for workspace in program.workspaces
         ]
-        self._compiled: CompiledKernel | None = None
+        return cls(program, buffers)
 
     def __repr__(self) -> str:
         return f"{self.program.entry}[{self.program.target.name}]"
@@ -34,11 +48,31 @@ class TracedKernel:
         """The buffers that the custom call returns: in-outs, outputs, then workspaces."""
         return [buffer for buffer in self.buffers if buffer.role != Role.INPUT]
 
+    @property
+    def hidden_buffers(self) -> list[Buffer]:
+        """The buffers that a launch takes after `buffers`, and JAX never sees: a batch's table of tensor maps."""
+        copies = len(self.program.batch.copied_maps) if self.program.batch else 0
+        shape = (math.prod(self.program.launch_grid), copies, TENSOR_MAP_BYTES)
+        return [Buffer(Role.WORKSPACE, shape, np.dtype(np.uint8))] if copies else []
+
+    def batched(self, size: int, shared: Collection[int]) -> "TracedKernel":
+        """Returns the kernel for `size` of each buffer, but for those whose positions are in `shared`."""
+        buffers = [x if i in shared else _stacked(x, size) for i, x in enumerate(self.buffers)]
+        axis = BatchAxis(size, tuple(0 if i in shared else x.packed_bytes // size for i, x in enumerate(buffers)))
+        inner = self.program.batch.axes if self.program.batch else ()
+        return TracedKernel(batching.batched(self._unbatched, (axis, *inner)), buffers, self._unbatched)
+
     def compiled(self) -> CompiledKernel:
         """Compiles the kernel, on the first call."""
         if self._compiled is None:
             self._compiled = CompiledKernel(self.program)
         return self._compiled
+
+
+def _stacked(buffer: Buffer, size: int) -> Buffer:
+    """The body counts on aligned buffers, so an element of any other size is flattened and padded."""
+    count, unit = math.prod(buffer.shape), 8 * GLOBAL_ALIGNMENT_BYTES // types.dtype_bitwidth(buffer.dtype)
+    return buffer._replace(shape=(size, round_up(count, unit)) if count % unit else (size, *buffer.shape))
 
 
 class Traces:
@@ -56,5 +90,5 @@ class Traces:
                 # The body may have captured types of the MLIR context that it first ran in.
                 first = next(iter(self._by_target.values()), None)
                 with first.program.module.context if first else contextlib.nullcontext():
-                    self._by_target[target] = TracedKernel(self._spec, trace(self._spec, target))
+                    self._by_target[target] = TracedKernel.of(self._spec, target)
             return self._by_target[target]

@@ -23,6 +23,13 @@ struct KernelRecord {
   const char* name = "some_kernel";
 };
 
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const int* attributes;
+  unsigned count;
+};
+
 template <typename... Arguments>
 int Log(const char* format, Arguments... arguments) {
   std::printf(format, arguments...);
@@ -54,6 +61,8 @@ int cuCtxGetCurrent(void** context) { return *context = current, 0; }
 int cuCtxPushCurrent_v2(void* context) { return current = context, 0; }
 int cuCtxPopCurrent_v2(void**) { return current = nullptr, 0; }
 int cuCtxGetDevice(int* device) { return *device = 0, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDevicePrimaryCtxRetain(void** context, int) { return *context = kContext, 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, 0; }
 int cuStreamGetCtx(void* stream, void** context) { return *context = kContext, stream != kStream; }
 int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
@@ -72,11 +81,11 @@ int cuTensorMapEncodeTiled(void** map, int, uint32_t rank, void* address, const 
 }
 
 // The test's kernel takes an input, an output, a workspace and a tensor map of the input.
-int cuLaunchKernel(void*, unsigned x, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned, void* stream,
-                   void*** parameters, void**) {
-  const bool bound = stream == kStream && *parameters[3] == *parameters[0];
+int cuLaunchKernelEx(const LaunchConfig* config, void*, void*** parameters, void**) {
+  const bool bound = config->stream == kStream && *parameters[3] == *parameters[0];
   std::memcpy(*parameters[1], *parameters[0], 4);
-  return Log("launch grid=%u block=%u bound=%d\n", x, threads, bound);
+  const bool early = config->count == 1 && config->attributes[0] == 6 && config->attributes[2] == 1;
+  return Log("launch grid=%u block=%u bound=%d early=%d\n", config->grid[0], config->block[0], bound, early);
 }
 
 int cuptiGetResultString(int, const char**) { return 0; }

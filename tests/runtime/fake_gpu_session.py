@@ -29,7 +29,7 @@ def body(ctx, x, out, scratch):
 def twice(target):
     scratch = (jax.ShapeDtypeStruct((8, 32), X.dtype), mgpu.Barrier(1), mgpu.Workspace((5,), np.int32))
     with mgpu.target(target):
-        function = mgpu.as_gpu_kernel(body, (32, 1, 1), (128, 1, 1), X, X, scratch, cluster=(16, 1, 1))
+        function = mgpu.as_gpu_kernel(body, (32, 1, 1), (128, 1, 1), X, X, scratch, cluster=(16, 1, 1), uses_pdl=True)
         kernel = function.trace(X).jaxpr.eqns[0].params["kernel"]
     call = jax.ffi.ffi_call("on_fake_gpu", [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in kernel.results])
     code = {"entry": kernel.compiled().name, "code": kernel.compiled().cubin}

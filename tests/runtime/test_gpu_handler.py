@@ -29,7 +29,7 @@ def test_each_launch_zeroes_its_workspace_and_maps_its_own_input(calls):
     launch = [
         "memset 0 20",
         "map aligned=1 rank=2 dims=32,64 stride=128 box=32,8 swizzle=3",
-        "launch grid=32 block=128 bound=1",
+        "launch grid=32 block=128 bound=1 early=1",
     ]
     assert calls[:2] + calls[6:10] == launch * 2 and "result 7.0" in calls
 

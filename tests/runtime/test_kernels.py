@@ -7,25 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from small_kernels import X, adder, kernel, load
 
 import mgpu
 from mgpu.ir import targets
 from mgpu.runtime import devices
 
-X = np.arange(128, dtype=np.float32)
 simulator_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="A GPU runs only its own target.")
-
-
-def kernel(body, inputs, outputs, **options):
-    return mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), inputs, outputs, (), **options)
-
-
-def load(ref):
-    return mgpu.FragmentedArray.load_strided(ref)
-
-
-def adder(amount=1.0, **options):
-    return kernel(lambda ctx, x, out, _: (load(x) + amount).store_untiled(out), X, X, **options)
 
 
 def capability_kernel():
@@ -83,9 +71,6 @@ def test_transformations_without_a_rule():
     add = adder()
     with pytest.raises(NotImplementedError, match="custom_vjp"):
         jax.grad(lambda x: add(x).sum())(X)
-    with pytest.raises(NotImplementedError, match="vmap"):
-        jax.vmap(add)(X[None])
-    np.testing.assert_array_equal(jax.vmap(lambda s: add(X) * s)(np.ones(2))[1], X + 1)
     assert jax.grad(lambda s: (add(X) * s).sum())(1.0) == (X + 1).sum()
 
 

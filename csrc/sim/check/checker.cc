@@ -4,6 +4,7 @@
 #include "sim/check/conflicts.h"
 #include "sim/check/flags.h"
 #include "sim/check/traffic.h"
+#include "sim/exec/prerequisite.h"
 
 namespace sim {
 namespace {
@@ -46,6 +47,7 @@ class Checker final : public Observer {
       if (!memory.shadow) memory.shadow = std::make_unique<PagedShadow>(memory.size);
       if (access.timeline || memory.owner != &warp.block) note_guest(warp, access, *memory.owner);
     }
+    if (grid_.options.starts_early && memory.space == Space::global) require_prerequisite(warp, memory);
     if (memory.shadow) check_and_record(warp, agents_, lanes, access, place, bytes);
   }
 
@@ -136,6 +138,16 @@ class Checker final : public Observer {
     Knowledge& own = warp.clock.at(warp.agent);
     ++own.visible;
     return own.done++;
+  }
+
+  // Nothing tells which buffers the previous kernel uses, so any may be one of them.
+  void require_prerequisite(Warp& warp, const Memory& memory) {
+    const Timeline& previous = cluster_.attachments.get<Prerequisite>().timeline;
+    if (knows(warp.clock, previous, 1)) return;
+    warp.hazard(Kind::race, nullptr, [&] {
+      return cat(warp.opcode(), " uses ", memory.name, " while the previous kernel may still be using it. ",
+                 previous.advice);
+    });
   }
 
   void note_guest(Warp& warp, const Access& access, const Block& host) {

@@ -21,6 +21,7 @@ struct Options {
   u64 seed = 0;
   u64 step_limit = u64{1} << 30;  // Warp instructions of one cluster.
   const std::atomic<bool>* interrupt = nullptr;
+  bool starts_early = false;  // A programmatic dependent launch: the previous kernel counts as running until awaited.
 };
 
 struct Shape {

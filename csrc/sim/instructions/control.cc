@@ -1,5 +1,6 @@
 // Branches, calls and exits (PTX ISA 9.7.12 and 9.7.19).
 #include "sim/exec/linker.h"
+#include "sim/exec/prerequisite.h"
 #include "sim/instructions/system_calls.h"
 
 namespace sim {
@@ -168,10 +169,13 @@ void decode_sleep(Decoder& d) {
   });
 }
 
-// One grid runs at a time, so whatever it depends on has finished.
+// One grid runs at a time, so only the checker has anything to wait for.
 void decode_grid_dependency(Decoder& d) {
-  d.required_choice({"launch_dependents", "wait"});
-  d.run([](Warp&, Mask) {});
+  bool waits = d.required_choice({"launch_dependents", "wait"}) == 1;
+  d.run([=](Warp& warp, Mask) {
+    if (waits && warp.observer && warp.cluster.grid.options.starts_early)
+      warp.observer->learn(warp.clock, warp.cluster.attachments.get<Prerequisite>().timeline, 1);
+  });
 }
 
 void decode_performance_event(Decoder& d) {

@@ -6,6 +6,7 @@ import re
 
 from mgpu.compiler.translate import (  # noqa: F401
     access_ops,
+    batch,
     constants,
     float_ops,
     gpu_ops,
@@ -24,7 +25,7 @@ from mgpu.compiler.translate.control_ops import translate_region
 from mgpu.compiler.translate.debug_info import DebugInfo
 from mgpu.compiler.translate.llvm_types import Val
 from mgpu.ir import errors, locations, targets
-from mgpu.ir.bindings import Operation, ir
+from mgpu.ir.bindings import Operation
 from mgpu.ir.program import Program
 
 # Not `vprintf`, and not starting like `__assertfail` or libdevice's functions, which share the module.
@@ -48,7 +49,7 @@ def translate(program: Program) -> Translation:
         raise ValueError(f"{program.entry!r} cannot name a PTX kernel. Give another kernel_name.")
     with program.module.context, targets.tracing_for(program.target):
         errors.verify(program.module.operation)
-        function = ir.SymbolTable(program.module.operation)[program.entry].operation
+        function = program.function
         b = Builder(program, DebugInfo(program.entry, locations.source_line(function.location)))
         parameters = _translate_body(b, function)
     header = f"define ptx_kernel void @{program.entry}({', '.join(parameters)}) {_attributes(program)}"
@@ -61,19 +62,18 @@ def translate(program: Program) -> Translation:
 
 def _translate_body(b: Builder, function: Operation) -> list[str]:
     """Walks the kernel, and returns the declarations of its parameters."""
-    parameters: list[str] = []
-    arguments: list[Val | memory.Ref] = []
-    block = function.regions[0].blocks[0]
-    for position, argument in enumerate(block.arguments):
-        name = f"%p{position}"
-        if isinstance(argument.type, ir.MemRefType):
-            # Not `noalias`: it would let LLVM keep a value across a barrier, while other threads change it.
-            parameters.append(f"ptr addrspace(1) align 16 {name}")
-            arguments.append(memory.ref_at(b, Val("ptr addrspace(1)", name), argument.type))
-        else:
-            parameters.append(f"{_TENSOR_MAP_PARAMETER} {name}")
-            arguments.append(Val("ptr", name))
-    translate_region(b, function.regions[0], arguments, [])
+    types, plan = function.regions[0].blocks[0].arguments.types, b.program.batch
+    count = len(types) - len(b.program.tensor_maps)
+    buffers = [Val("ptr addrspace(1)", f"%p{position}") for position in range(count)]
+    maps = [Val("ptr", f"%p{position}") for position in range(count, len(types))]
+    table = Val("ptr addrspace(1)", "%table")
+    # Not `noalias`: it would let LLVM keep a value across a barrier, while other threads change it.
+    parameters = [f"{x.ty} align 16 {x.ref}" for x in buffers + [table] * bool(plan and plan.copied_maps)]
+    parameters += [f"{_TENSOR_MAP_PARAMETER} {x.ref}" for x in maps]
+    if plan:
+        buffers, maps = batch.enter_element(b, plan, buffers, maps, table)
+    refs = [memory.ref_at(b, pointer, ty) for pointer, ty in zip(buffers, types, strict=False)]
+    translate_region(b, function.regions[0], [*refs, *maps], [])
     return parameters
 
 

@@ -51,8 +51,11 @@ class Builder:
         self.globals: dict[str, str] = {}
         self.label = "entry"
         self.widest_instruction = 0  # In 32-bit registers.
+        # In a batch: what stands in for the grid's registers, and each tensor map's coordinate along the batch.
+        self.element_registers: dict[tuple[str, int], Val] = {}
+        self.batch_coordinates: dict[Value, Val] = {}
         self._count = 0
-        self._attachment = ""
+        self._attachment = debug.attachment(program.function.location)
         self._memo: dict[tuple[Any, Any], Any] = {}
 
     def walk(self, ops: Sequence[Operation]) -> None:

@@ -39,14 +39,18 @@ def special_register(b: Builder, name: str, extent: int) -> Val:
     return b.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}", flags=f"range(i32 0, {extent}) ")
 
 
-def _index(register: str, b: Builder, axis: int) -> Val:
+def index_register(register: str, b: Builder, axis: int) -> Val:
+    """Reads a thread's, a block's or a cluster's position along an axis."""
+    if (register, axis) in b.element_registers:
+        return b.element_registers[register, axis]
     extent = _EXTENTS[register](b.program, axis)
     if register == "clusterid" and b.program.cluster[axis] == 1:
         register = "ctaid"  # Targets without clusters have no other.
     return special_register(b, f"{register}.{'xyz'[axis]}", extent)
 
 
-def _extent(register: str, b: Builder, axis: int) -> Val:
+def extent_register(register: str, b: Builder, axis: int) -> Val:
+    """Returns the number that `index_register` stays under."""
     return literal("i32", _EXTENTS[register](b.program, axis))
 
 
@@ -63,7 +67,7 @@ def _nvvm_rule(read: Callable[[Builder, int], Val], b: Builder, op: Operation) -
 
 
 for _register, (_index_op, _extent_op, _extent_register) in _NAMES.items():
-    for _read, _op, _name in ((_index, _index_op, _register), (_extent, _extent_op, _extent_register)):
+    for _read, _op, _name in ((index_register, _index_op, _register), (extent_register, _extent_op, _extent_register)):
         _reader = functools.partial(_read, _register)
         RULES[f"gpu.{_op}"] = functools.partial(_gpu_rule, _reader)
         RULES.update({f"nvvm.read.ptx.sreg.{_name}.{a}": functools.partial(_nvvm_rule, _reader) for a in "xyz"})
@@ -72,7 +76,7 @@ for _register, (_index_op, _extent_op, _extent_register) in _NAMES.items():
 @rule("gpu.global_id")
 def _global_id(b: Builder, op: Operation) -> Val:
     axis = _axis(op)
-    block, thread = (b.resize(_index(register, b, axis), "i64") for register in ("ctaid", "tid"))
+    block, thread = (b.resize(index_register(register, b, axis), "i64") for register in ("ctaid", "tid"))
     return b.binary("add", b.binary("mul", block, b.program.block[axis]), thread)
 
 
@@ -95,7 +99,7 @@ def _warp_count(b: Builder, op: Operation) -> Val:
 def _warp(b: Builder, op: Operation) -> Val:
     thread = literal("i32", 0)
     for axis in (2, 1, 0):
-        thread = b.binary("add", b.binary("mul", thread, b.program.block[axis]), _index("tid", b, axis))
+        thread = b.binary("add", b.binary("mul", thread, b.program.block[axis]), index_register("tid", b, axis))
     return b.resize(b.binary("udiv", thread, WARP_SIZE), "i64")
 
 

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from mgpu.compiler.translate import builder
+from mgpu.compiler.translate import batch, builder
 from mgpu.compiler.translate.builder import Builder, flag, rule
 from mgpu.compiler.translate.llvm_types import FLOAT_BITS, Val, known_integer, quoted, total_bits
 from mgpu.ir import ptx
@@ -101,9 +101,11 @@ def _from_register(b: Builder, x: Val, ty: str) -> Val:
 
 
 @rule("llvm.inline_asm")
-def _inline_asm(b: Builder, op: Operation, *operands: Val) -> Val | None:
-    constraints = op.attributes["constraints"].value
-    signature = _signature(op.attributes["asm_string"].value, constraints)
+def _inline_asm(b: Builder, op: Operation, *given: Val) -> Val | None:
+    text, constraints, operands = op.attributes["asm_string"].value, op.attributes["constraints"].value, list(given)
+    if b.program.batch:
+        text, constraints = batch.rewrite_ptx(b, op, text, constraints, operands)
+    signature = _signature(text, constraints)
     wanted = [result.type for result in op.results]
     is_struct = bool(wanted) and isinstance(wanted[0], llvm.StructType)
     fields = b.once(_fields, wanted[0]) if is_struct else wanted
