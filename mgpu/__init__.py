@@ -10,6 +10,8 @@ from mgpu.ir.values import bitcast, memref_ptr, ptr_as_memref
 from mgpu.lang.accumulator import WGMMAAccumulator
 from mgpu.lang.addresses import is_smem_ref, known_alignment
 from mgpu.lang.array import FragmentedArray, Rounding, concatenate, copy_tiled, optimization_barrier
+from mgpu.lang.array.combining import argmax, argmin, reduce, scan, top_k
+from mgpu.lang.array.reducer import Reducer
 from mgpu.lang.barriers import Barrier, BarrierRef
 from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
 from mgpu.lang.clusters import get_cluster_ref
@@ -19,6 +21,7 @@ from mgpu.lang.cp_async import await_cp_async, cp_async
 from mgpu.lang.cta_barriers import CtaBarrier, CtaBarrierRef
 from mgpu.lang.dependent_launch import griddepcontrol_launch_dependents, griddepcontrol_wait
 from mgpu.lang.divisibility import is_known_divisible
+from mgpu.lang.groups import group_barrier, in_group
 from mgpu.lang.indexing import DynamicSlice, ds, tile_shape
 from mgpu.lang.inline_ptx import inline_ptx
 from mgpu.lang.intrinsics import clock, globaltimer, nanosleep, prmt, redux, shfl_bfly, smid, warp_tree_reduce
@@ -82,6 +85,7 @@ from mgpu.layouts import (
     WGMMA_TRANSPOSED_LAYOUT,
     FragmentedLayout,
     Replicated,
+    ThreadGroup,
     TiledLayout,
     Tiling,
     Unreduced,
@@ -137,6 +141,7 @@ __all__ = [
     "Partition",
     "Partition1D",
     "PerformanceWarning",
+    "Reducer",
     "Replicated",
     "Resources",
     "Ring",
@@ -146,6 +151,7 @@ __all__ = [
     "Semaphore",
     "SemaphoreRef",
     "Slot",
+    "ThreadGroup",
     "ThreadSubset",
     "TileTransform",
     "TiledLayout",
@@ -159,6 +165,8 @@ __all__ = [
     "WGSplatFragLayout",
     "WGStridedFragLayout",
     "Workspace",
+    "argmax",
+    "argmin",
     "artificial_shared_memory_limit",
     "as_gpu_kernel",
     "await_cp_async",
@@ -188,7 +196,9 @@ __all__ = [
     "globaltimer",
     "griddepcontrol_launch_dependents",
     "griddepcontrol_wait",
+    "group_barrier",
     "if_else",
+    "in_group",
     "inline_ptx",
     "is_known_divisible",
     "is_signed",
@@ -218,7 +228,9 @@ __all__ = [
     "query_cluster_cancel",
     "random_bits",
     "random_uniform",
+    "reduce",
     "redux",
+    "scan",
     "select",
     "set_max_registers",
     "shfl_bfly",
@@ -232,6 +244,7 @@ __all__ = [
     "tile_shape",
     "tmem_native_layout",
     "to_layout_attr",
+    "top_k",
     "try_cluster_cancel",
     "warp_barrier",
     "warp_idx",

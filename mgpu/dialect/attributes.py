@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mgpu.ir.bindings import Attribute, ir
 from mgpu.layouts import (
+    WARPGROUP,
     Axis,
     Digit,
     FragmentedLayout,
@@ -77,10 +78,20 @@ def _make(name: str, data: Any) -> Attribute:
     return ir.Attribute.parse(f"#mgpu.{name}<{json.dumps(data, default=_encode)}>")
 
 
+def check_is_tile_layout(layout: Layout) -> None:
+    """Refuses the layouts that only lane-level code can use."""
+    if layout.threads != WARPGROUP or not layout.has_digits:
+        raise ValueError("A tile has a regular layout over a warpgroup. Convert this array with to_layout first.")
+
+
 def _encode(value: Any) -> Any:
     if isinstance(value, Axis):
         return {"Axis": [value.value]}
-    return {type(value).__name__: [getattr(value, field.name) for field in dataclasses.fields(value)]}
+    names = [field.name for field in dataclasses.fields(value)]
+    if isinstance(value, Layout):
+        check_is_tile_layout(value)
+        names.remove("threads")
+    return {type(value).__name__: [getattr(value, name) for name in names]}
 
 
 def _decode(data: Any) -> Any:

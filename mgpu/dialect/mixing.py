@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from mgpu.dialect.attributes import from_layout_attr, to_layout_attr
+from mgpu.dialect.attributes import check_is_tile_layout, from_layout_attr, to_layout_attr
 from mgpu.dialect.definition import define, expect, tile_type
 from mgpu.dialect.tile_ops import check_transforms
 from mgpu.ir.bindings import Attribute, Operation, Type, Value, ir
@@ -21,6 +21,7 @@ def register_types(tile: Type, layout: FragmentedLayout) -> list[Type]:
     digits = layout.bind(tile.shape)
     if digits.partial_mask:
         raise ValueError("A tile cannot have unreduced dims. Finish the reduction first.")
+    check_is_tile_layout(digits)
     register = tile.element_type if digits.is_uniform else ir.VectorType.get((digits.vector_length,), tile.element_type)
     return [register] * (digits.slots // digits.vector_length)
 

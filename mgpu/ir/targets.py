@@ -18,7 +18,7 @@ class Target:
 
 _AMPERE = frozenset({"cp.async", "mbarrier", "redux", "bf16"})
 _HOPPER = _AMPERE | {"tma", "clusters", "stmatrix", "setmaxnreg", "elect", "fp8", "bf16 arithmetic", "vector atomics"}
-_BLACKWELL = _HOPPER | {"tcgen05", "tma gather", "cluster launch control", "fp4", "8-bit ldmatrix"}
+_BLACKWELL = _HOPPER | {"tcgen05", "tma gather", "cluster launch control", "fp4", "8-bit ldmatrix", "redux f32"}
 
 TARGETS = {
     target.name: target

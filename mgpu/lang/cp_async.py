@@ -13,7 +13,7 @@ from mgpu.lang.array import FragmentedArray, accesses
 from mgpu.lang.array.addressing import View, transformed_view, view_of
 from mgpu.lang.array.fragmented_array import element_indices
 from mgpu.lang.array.slots import Slots
-from mgpu.lang.array.thread_values import has_bits
+from mgpu.lang.array.thread_values import presence
 from mgpu.lang.array.transfers import Transfer, describe_transfer, fill_slots, gathered_shape
 from mgpu.lang.divisibility import known_divisor
 from mgpu.lang.indexing import parse_indices
@@ -147,15 +147,17 @@ def _can_copy(reading: Transfer, writing: Transfer, bits: int) -> bool:
     reads, writes = ([a.slots for a in side.plan(widest_bits=bits)[0].accesses] for side in (reading, writing))
     if reads != writes or len(reads[0]) * reading.view.memory.element_bits != bits:
         return False
-    return reading.mask is None or all(accesses.common_predicate(reading.mask, run) is not None for run in reads)
+    masks = (reading.mask, presence(reading.layout, first_only=True))
+    return all(mask is None or accesses.common_predicate(mask, run) is not None for mask in masks for run in reads)
 
 
 def _emit(reading: Transfer, writing: Transfer, bits: int, filler: Slots | None) -> None:
     (reads, sources), (writes, destinations) = reading.plan(widest_bits=bits), writing.plan(widest_bits=bits)
-    is_first = ~has_bits(reading.layout.replica_mask) if reading.layout.replica_mask else None
+    copiers = presence(reading.layout, first_only=True)
     instruction = f"cp.async.{'cg' if bits == 128 else 'ca'}.shared.global [$0], [$1], {bits // 8}"
     for read, write in zip(reads.accesses, writes.accesses, strict=True):
         source, destination = sources.of(read)[0], destinations.of(write)[0]
+        is_first = copiers and copiers.element(read.slots[0])
         wanted = None if reading.mask is None else Scalar(reading.mask.element(read.slots[0]))
         if wanted is not None and filler is None:
             ptx.emit(f"{instruction}, $2;", destination, source, select(wanted, bits // 8, 0), predicate=is_first)

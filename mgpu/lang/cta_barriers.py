@@ -9,6 +9,7 @@ from mgpu.lang.barriers import check_barrier_offset, check_count, check_single_b
 from mgpu.lang.scalars import all_of, i32
 from mgpu.lang.scratch import Arena, ScratchKind
 from mgpu.lang.threads import WARP_SIZE
+from mgpu.lang.trace import current_trace
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +58,6 @@ class CtaBarrier(ScratchKind):
 
     def allocate(self, arena: Arena) -> CtaBarrierRef:
         check_count(self.num_barriers, "num_barriers")
-        first = arena.hardware_barriers(self.num_barriers)
+        first = current_trace().reserve_barriers(self.num_barriers)
         check_count(self.arrival_count, "A CTA barrier's arrival_count", most=1024)
         return CtaBarrierRef.initialize(first, self.arrival_count, self.num_barriers)

@@ -79,7 +79,7 @@ def _layouts_of(acc: FragmentedArray, element: Type) -> MMALayouts:
         layouts = MMALayouts(element, m_warps=warps)
         rows, columns = layouts.acc.base_tile_shape
         fits = not (acc.shape[0] % rows or acc.shape[1] % columns)
-        if fits and layouts.acc.bind(acc.shape).thread_bits() == acc.digits.thread_bits():
+        if fits and layouts.acc.bind(acc.shape).holds_like(acc.digits):
             return layouts
     return MMALayouts.for_shape(element, *acc.shape)
 

@@ -16,9 +16,8 @@ from mgpu.ir.bindings import Type, Value, gpu, ir, memref
 from mgpu.ir.targets import traced_target
 from mgpu.lang.addresses import SHARED_ALIGNMENT_BYTES
 from mgpu.lang.scalars import index, round_up
-from mgpu.lang.trace import current_trace, launch_shape
+from mgpu.lang.trace import current_trace
 
-_HARDWARE_BARRIERS = 16
 _BUFFERS_LISTED = 24
 
 _artificial_limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("shared_memory_limit", default=None)
@@ -90,7 +89,6 @@ class Arena:
         self.shared_state: dict[Any, Any] = {}
         self._buffers: list[tuple[str, int]] = []
         self._path = ""
-        self._next_barrier = 1 + launch_shape().warpgroups
         with current_trace().entry_insertion_point():
             whole = self._shared_type([ir.ShapedType.get_dynamic_size()], types.integer(8))
             self._memory = gpu.dynamic_shared_memory(whole)
@@ -119,17 +117,6 @@ class Arena:
     def free_bytes(self) -> int:
         """The size of the largest late array that would fit."""
         return max(0, _limit_bytes() - round_up(self.smem_bytes, SHARED_ALIGNMENT_BYTES))
-
-    def hardware_barriers(self, count: int) -> int:
-        """Reserves named barriers, and returns the number of the first."""
-        first, available = self._next_barrier, _HARDWARE_BARRIERS - self._next_barrier
-        if count > available:
-            raise ValueError(
-                f"Too many CTA barriers requested: {count} requested, but only {available} available. A block has "
-                f"{_HARDWARE_BARRIERS}, of which it and each of its warpgroups keep one. Use mgpu.Barrier for more."
-            )
-        self._next_barrier += count
-        return first
 
     def check_size(self) -> None:
         """Refuses more shared memory than the target has, listing what takes it."""

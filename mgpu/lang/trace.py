@@ -12,6 +12,8 @@ from mgpu.ir.traced_setting import TracedSetting
 
 T = TypeVar("T")
 
+_HARDWARE_BARRIERS = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class LaunchShape:
@@ -47,6 +49,7 @@ class KernelTrace:
         self.tensor_maps: list[TensorMapSpec] = []
         self.has_tile_ops = False
         self.awaits_previous_kernel = False
+        self._next_barrier = 1 + shape.warpgroups
         self._entry_values: dict[Hashable, Any] = {}
         self._exit_steps: dict[Hashable, Callable[[], None]] = {}
         with ir.InsertionPoint(entry_block):
@@ -72,6 +75,18 @@ class KernelTrace:
         """Emits the steps that `at_exit` collected."""
         for step in reversed(self._exit_steps.values()):
             step()
+
+    def reserve_barriers(self, count: int) -> int:
+        """Reserves named barriers, and returns the number of the first."""
+        first, available = self._next_barrier, _HARDWARE_BARRIERS - self._next_barrier
+        if count > available:
+            raise ValueError(
+                f"Too many CTA barriers requested: {count} requested, but only {available} available. A block has "
+                f"{_HARDWARE_BARRIERS}, of which it, each of its warpgroups and each other group of several warps keep "
+                "one. Use fewer groups, or mgpu.Barrier."
+            )
+        self._next_barrier += count
+        return first
 
     def add_workspace(self, workspace: Workspace) -> Value:
         """Adds global memory that lives for one launch, and returns a reference to it."""

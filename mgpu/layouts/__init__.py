@@ -1,8 +1,9 @@
 """The layout algebra: layouts, and plans to convert, reduce, broadcast and transfer them. NumPy only."""
 
 from mgpu.layouts.convert import plan_broadcast, plan_convert
-from mgpu.layouts.digits import WARP_SIZE, WARPGROUP_SIZE, Axis, Digit, FragmentedLayout, Layout, owners
+from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, Layout, owners
 from mgpu.layouts.flat import WGSplatFragLayout, WGStridedFragLayout, coalesced_layout
+from mgpu.layouts.groups import WARP_SIZE, WARPGROUP, WARPGROUP_SIZE, ThreadGroup
 from mgpu.layouts.memory import Memory
 from mgpu.layouts.named import (
     TCGEN05_COL_LAYOUT,
@@ -23,8 +24,9 @@ from mgpu.layouts.named import (
     tiled_copy_smem_gmem_layout,
     tmem_native_layout,
 )
-from mgpu.layouts.reduce import plan_reduce
+from mgpu.layouts.reduce import plan_reduce, plan_scan
 from mgpu.layouts.staging import Scratch, ScratchTooSmall
+from mgpu.layouts.tables import from_function
 from mgpu.layouts.tiled import Replicated, TiledLayout, Unreduced
 from mgpu.layouts.tiling import Tiling
 from mgpu.layouts.transfer import TransferPlanDerivationError, plan_transfer
@@ -37,6 +39,7 @@ __all__ = [
     "TMA_INDICES_4_LAYOUT",
     "TMA_INDICES_LAYOUT",
     "TMEM_NATIVE_LAYOUT",
+    "WARPGROUP",
     "WARPGROUP_SIZE",
     "WARP_SIZE",
     "WGMMA_COL_LAYOUT",
@@ -55,6 +58,7 @@ __all__ = [
     "Replicated",
     "Scratch",
     "ScratchTooSmall",
+    "ThreadGroup",
     "TiledLayout",
     "Tiling",
     "TransferPlanDerivationError",
@@ -62,10 +66,12 @@ __all__ = [
     "WGSplatFragLayout",
     "WGStridedFragLayout",
     "coalesced_layout",
+    "from_function",
     "owners",
     "plan_broadcast",
     "plan_convert",
     "plan_reduce",
+    "plan_scan",
     "plan_transfer",
     "tiled_copy_smem_gmem_layout",
     "tmem_native_layout",

@@ -1,5 +1,6 @@
 """Plans that take an array from one layout to any other, and that broadcast it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ import numpy as np
 
 from mgpu.layouts.digits import Axis, Digit, Layout, Straddle, Table, offsets, row_major_strides
 from mgpu.layouts.exchange import Exchange, route, stays_in_warps
+from mgpu.layouts.groups import WARPGROUP, ThreadGroup
 from mgpu.layouts.memory import Memory
 from mgpu.layouts.staging import Scratch, ScratchTooSmall, Staging, first_round_slots, stage
 from mgpu.layouts.transfer import plan_transfer
@@ -23,19 +25,31 @@ def plan_convert(
     """Returns the cheapest conversion: register moves, then shuffles, and shared memory only across warps."""
     if source.shape != target.shape:
         raise ValueError(f"Cannot convert between layouts of shapes {source.shape} and {target.shape}.")
-    if source.is_uniform:
+    if source.is_uniform and reaches(source.threads, target.threads):
         return Exchange(np.zeros((1, 1), np.int64), (), (0,) * target.slots, _column(target.slots), element_bits)
     if target.count(Axis.UNIFORM) > 1:
         raise ValueError("Only an array whose elements are known to be equal has a splat layout. Choose another.")
     shared = _shared_digits(source, target)
     held, wanted = np.array(first_round_slots(source, shared)), np.array(first_round_slots(target, shared))
-    held_table, wanted_table = source.table[:, held], target.table[:, wanted]
+    held_table, wanted_table = _by_lane(source, source.table[:, held], target, target.table[:, wanted])
     if not stays_in_warps(held_table, wanted_table):
         return stage(source, target, shared, element_bits, scratch, what)
-    together = offsets(shared)
-    inputs = source.slots_at(source.slot_offsets[held, None] + together)
-    outputs = target.slots_at(target.slot_offsets[wanted, None] + together)
-    return Exchange(inputs, *route(held_table, wanted_table), outputs, element_bits)
+    inputs, outputs = held[:, None], wanted[:, None]
+    if shared:
+        inputs = source.slots_at(source.slot_offsets[inputs] + offsets(shared))
+        outputs = target.slots_at(target.slot_offsets[outputs] + offsets(shared))
+    return Exchange(inputs, *route(held_table, wanted_table), outputs, element_bits, source.threads | target.threads)
+
+
+def reaches(holders: ThreadGroup, threads: ThreadGroup) -> bool:
+    """Returns whether a uniform array of one group is also in the threads of another. A splat is everywhere."""
+    return holders in (WARPGROUP, threads) or holders.covers(threads)
+
+
+def _by_lane(source: Layout, held: Table, target: Layout, wanted: Table) -> tuple[Table, Table]:
+    """Gives what two layouts' threads hold and want a row for each lane of the warps that they lie in."""
+    warps = (source.threads | target.threads).warps
+    return source.threads.by_lane(held, warps, source.size), target.threads.by_lane(wanted, warps, source.size)
 
 
 def _column(count: int) -> Table:
@@ -65,11 +79,12 @@ def plan_broadcast(
     for dim, size, stride in zip(dimensions, source.shape, row_major_strides(source.shape), strict=True):
         strides[dim] = stride if size > 1 else 0
     in_source = Memory(Memory.digits_of(target.shape, strides), 1, True)
+    added = [dim for dim, stride in enumerate(strides) if not stride]
     try:
-        needed = target.reduce([dim for dim, stride in enumerate(strides) if not stride])
+        target.drop(added)
     except Straddle:
         return _broadcast_by_table(source, target, strides, element_bits, scratch), np.arange(target.slots)
-    needed = Layout(source.shape, needed.digits)
+    needed = dataclasses.replace(target.reduce(added), shape=source.shape)
     plan = plan_convert(source, needed, element_bits, scratch, "This broadcast")
     return plan, needed.slots_at(in_source.offsets(target.slot_offsets))
 
@@ -77,11 +92,13 @@ def plan_broadcast(
 def _broadcast_by_table(
     source: Layout, target: Layout, strides: Sequence[int], element_bits: int, scratch: Scratch
 ) -> ConvertPlan:
-    """Handles a target whose threads lie across the broadcast dimensions' edges."""
+    """Handles a target that has no digits, or whose threads lie across the broadcast dimensions' edges."""
     digits = Memory.digits_of(target.shape, strides)
-    wanted = Memory(digits, 1, True).offsets(target.table)
-    if stays_in_warps(source.table, wanted):
-        return Exchange(_column(source.slots), *route(source.table, wanted), _column(target.slots), element_bits)
+    elements = np.where(target.table < 0, -1, Memory(digits, 1, True).offsets(target.dense_table))
+    held, wanted = _by_lane(source, source.table, target, elements)
+    if stays_in_warps(held, wanted):
+        threads = source.threads | target.threads
+        return Exchange(_column(source.slots), *route(held, wanted), _column(target.slots), element_bits, threads)
     bits = max(8, element_bits)
     needed = source.size * bits // 8
     if needed > scratch.size_bytes:

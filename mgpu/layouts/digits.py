@@ -9,7 +9,7 @@ elements in pairs, dealt out to 128 threads and then around again:
 
 Digits of one axis are listed fastest first. A thread digit of stride 0 is a replica: the threads that differ only
 in it hold the same elements, or, if it is `partial`, unfinished parts of one reduction. A thread's registers and
-their elements are numbered together as *slots*.
+their elements are numbered together as *slots*. Thread digits count the members of the layout's `ThreadGroup`.
 
 The *ownership table*, `table[thread, slot]`, holds the flat index of each slot's element, and is what a layout
 means. Structure (which layout a reduction leaves, which digits two layouts share) is read from the digits, and
@@ -22,16 +22,16 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
+
+from mgpu.layouts.groups import WARPGROUP, ThreadGroup, as_group
 
 Shape = tuple[int, ...]
 Table = np.ndarray[Any, np.dtype[np.int64]]
 
-WARP_SIZE = 32
-WARPGROUP_SIZE = 128
 MAX_SLOTS = 1 << 15
 
 
@@ -114,6 +114,30 @@ def prime_factors(number: int) -> list[int]:
     return [prime, *prime_factors(number // prime)] if number > 1 else []
 
 
+def prime_digits(digit: Digit) -> Iterator[Digit]:
+    """Splits a digit into digits of prime size, the smallest fastest."""
+    stride = digit.stride
+    for prime in prime_factors(digit.size):
+        yield Digit(prime, digit.axis, stride, digit.partial)
+        stride *= prime
+
+
+def mixed_radix(values: Table) -> list[tuple[int, int]] | None:
+    """Inverts `offsets`: returns each digit's size and stride, or None if no digits count from `values[0]` so."""
+    digits: list[tuple[int, int]] = []
+    while len(values) > 1:
+        stride, primes = int(values[1] - values[0]), prime_factors(len(values))
+        size = next((prime for prime in primes if (np.diff(values.reshape(-1, prime)) == stride).all()), None)
+        if size is None:
+            return None
+        if digits and math.prod(digits[-1]) == stride:
+            digits[-1] = (digits[-1][0] * size, digits[-1][1])
+        else:
+            digits.append((size, stride))
+        values = values[::size]
+    return digits
+
+
 def split_digits(digits: Iterable[Digit], boundaries: Iterable[int]) -> tuple[Digit, ...]:
     """Splits digits so that none lies across any of these strides."""
     result = list(digits)
@@ -149,10 +173,14 @@ class Layout(FragmentedLayout):
     shape: Shape
     digits: tuple[Digit, ...]
     unreduced_operation: str | None = None
+    threads: ThreadGroup = WARPGROUP
+
+    has_digits: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         object.__setattr__(self, "digits", _merged(self.digits))
+        object.__setattr__(self, "threads", as_group(self.threads))
         if not any(digit.partial for digit in self.digits):
             object.__setattr__(self, "unreduced_operation", None)
         self._check_coverage()
@@ -160,16 +188,23 @@ class Layout(FragmentedLayout):
     def _check_coverage(self) -> None:
         covered = 1
         for digit in sorted((d for d in self.digits if d.stride or d.axis is not Axis.THREAD), key=lambda d: d.stride):
-            covered = digit.end if digit.stride == covered else -1
-        if covered != self.size or not self.size:
-            raise ValueError(f"The digits {self.digits} do not count each element of shape {self.shape} once.")
-        if (threads := self.count(Axis.THREAD)) != WARPGROUP_SIZE:
-            raise ValueError(f"A layout spans a warpgroup of {WARPGROUP_SIZE} threads, but this one has {threads}.")
+            if digit.stride != covered:
+                raise self._miscount("double" if digit.stride < covered else "drop", min(digit.stride, covered))
+            covered = digit.end
+        if covered != self.size:
+            raise self._miscount("drop", min(covered, self.size))
+        if (threads := self.count(Axis.THREAD)) != len(self.threads):
+            raise ValueError(f"These digits count {threads} threads, not those of {self.threads}. Pass threads=.")
         if self.slots > MAX_SLOTS:
             raise ValueError(
                 f"An array of shape {self.shape} would put {self.slots} elements in each thread; the limit is "
                 f"{MAX_SLOTS}, and about 200 words fit in registers. Loop over smaller slices."
             )
+
+    def _miscount(self, verb: str, flat: int) -> ValueError:
+        inside = 0 <= flat < self.size
+        fault = f"{verb} element {tuple(map(int, np.unravel_index(flat, self.shape)))}" if inside else "run outside it"
+        return ValueError(f"The digits {self.digits} must count each element of {self.shape} once, but they {fault}.")
 
     def along(self, *axes: Axis) -> tuple[Digit, ...]:
         """Returns the digits of these axes, fastest first."""
@@ -214,28 +249,51 @@ class Layout(FragmentedLayout):
         """The ownership table."""
         return self.thread_offsets[:, None] + self.slot_offsets
 
+    @property
+    def dense_table(self) -> Table:
+        """The ownership table, with some element in place of any gap."""
+        return self.table
+
+    @functools.cached_property
+    def first_holders(self) -> Table:
+        """Whether each [thread, slot] is the first of its element's replicas. A column may stand for all slots."""
+        digits = self.along(Axis.THREAD)
+        return offsets(Digit(d.size, d.axis, int(not d.stride and not d.partial)) for d in digits)[:, None] == 0
+
+    @functools.cached_property
+    def has_replicas(self) -> bool:
+        """Whether several threads hold one element, or parts of it."""
+        return any(not digit.stride for digit in self.along(Axis.THREAD))
+
     def slots_at(self, wanted: Table) -> Table:
         """Inverts `slot_offsets`."""
         order = np.argsort(self.slot_offsets)
         return order[np.searchsorted(self.slot_offsets, wanted, sorter=order)]
 
     def thread_bits(self) -> tuple[Digit, ...]:
-        """Returns one digit for each bit of the thread index, lowest first."""
-        return tuple(
-            Digit(2, Axis.THREAD, digit.stride << bit, digit.partial)
-            for digit in self.along(Axis.THREAD)
-            for bit in range(digit.size.bit_length() - 1)
-        )
+        """Returns one digit for each prime factor of the thread count, fastest first: for a power of two, each bit."""
+        return tuple(factor for digit in self.along(Axis.THREAD) for factor in prime_digits(digit))
 
     @property
     def replica_mask(self) -> int:
-        """The bits of the thread index that do not change what a thread holds."""
+        """The `thread_bits` that do not change what a thread holds."""
         return sum(1 << bit for bit, digit in enumerate(self.thread_bits()) if not digit.stride)
 
     @property
     def partial_mask(self) -> int:
-        """The bits of the thread index across which a reduction is unfinished."""
+        """The `thread_bits` across which a reduction is unfinished."""
         return sum(1 << bit for bit, digit in enumerate(self.thread_bits()) if digit.partial)
+
+    def holds_like(self, other: "Layout") -> bool:
+        """Returns whether each thread holds the same elements in both layouts, in whichever registers."""
+        alike = self.has_digits and other.has_digits and self.along(Axis.THREAD) == other.along(Axis.THREAD)
+        return self == other or (alike and self.threads.members == other.threads.members)
+
+    def on(self, threads: ThreadGroup | Iterable[int]) -> Self:
+        """Returns the same layout on another group of as many threads."""
+        if len(group := as_group(threads)) != len(self.threads):
+            raise ValueError(f"This layout needs {len(self.threads)} threads, and {group} has {len(group)}.")
+        return dataclasses.replace(self, threads=group)
 
     def bind(self, shape: Sequence[int]) -> "Layout":
         return self.resized(tuple(shape))
@@ -274,7 +332,7 @@ class Layout(FragmentedLayout):
             if stride or digit.axis is Axis.THREAD
         ]
         shape = tuple(size for dim, size in enumerate(self.shape) if dim not in axes)
-        return Layout(shape, tuple(digits), pending_operation(self.unreduced_operation, op, local_only))
+        return Layout(shape, tuple(digits), pending_operation(self.unreduced_operation, op, local_only), self.threads)
 
 
 def pending_operation(pending: str | None, op: str | None, local_only: bool) -> str | None:
@@ -289,6 +347,6 @@ def pending_operation(pending: str | None, op: str | None, local_only: bool) -> 
 def owners(layout: FragmentedLayout, shape: Sequence[int]) -> Table:
     """Returns the ownership table: the flat index of the element in each [thread, register].
 
-    Each element of a vector register has a column of its own.
+    Each element of a vector register has a column of its own. Rows are the members of the layout's group.
     """
     return layout.bind(tuple(shape)).table

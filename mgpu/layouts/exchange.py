@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgpu.layouts.digits import WARP_SIZE, Table
+from mgpu.layouts.digits import Table
+from mgpu.layouts.groups import WARP_SIZE, WARPGROUP, ThreadGroup
 
 
 class Select(NamedTuple):
@@ -30,6 +31,7 @@ class Exchange:
 
     Each value is a row of slots that travel together, so they can share 32-bit words. `inputs` holds the source
     slots as [value, element], `outputs` the target slots likewise, and `results` the value that fills each row.
+    Steps know a thread by its place in `threads.warps`.
     """
 
     inputs: Table
@@ -37,6 +39,7 @@ class Exchange:
     results: tuple[int, ...]
     outputs: Table
     element_bits: int
+    threads: ThreadGroup = WARPGROUP
 
     @property
     def words(self) -> int:
@@ -77,7 +80,8 @@ class SelectTree:
         wanted = choices[choices >= 0]
         if (wanted == wanted[0]).all():
             return int(wanted[0])
-        clear, is_set = np.split(choices, 2)
+        padding = (1 << (len(choices) - 1).bit_length()) - len(choices)
+        clear, is_set = np.split(np.append(choices, [-1] * padding) if padding else choices, 2)
         if ((clear == is_set) | (clear < 0) | (is_set < 0)).all():
             return self.choose(np.maximum(clear, is_set))
         step = Select(len(clear).bit_length() - 1, self.choose(is_set), self.choose(clear))
@@ -87,9 +91,10 @@ class SelectTree:
 
 
 def stays_in_warps(held: Table, wanted: Table) -> bool:
-    """Returns whether each warp already holds every element that it wants."""
+    """Returns whether each warp already holds every element that it wants. -1 is no element."""
     warps = len(held) // WARP_SIZE
-    return all(np.isin(w, h).all() for w, h in zip(np.split(wanted, warps), np.split(held, warps), strict=True))
+    pairs = zip(np.split(wanted, warps), np.split(held, warps), strict=True)
+    return all(np.isin(w[w >= 0], h).all() for w, h in pairs)
 
 
 def route(held: Table, wanted: Table) -> tuple[tuple[Select | Shuffle, ...], tuple[int, ...]]:
@@ -112,10 +117,12 @@ def _local_picks(held: Table, wanted: Table) -> Table:
     """Returns the column of `held` that has each wanted element in the same thread, or -1 to fetch it."""
     columns = [{element: column for column, element in enumerate(row)} for row in held.tolist()]
     picks = np.array([[own.get(e, -1) for e in row] for own, row in zip(columns, wanted.tolist(), strict=True)])
-    missing = (picks < 0).sum(axis=1)
+    picks[wanted < 0] = -1
+    is_missing = (picks < 0) & (wanted >= 0)
+    missing = is_missing[(wanted >= 0).any(axis=1)].sum(axis=1)
     if (missing != missing[0]).any():
         # The slowest thread sets the number of shuffles. Treating all alike keeps the selects regular.
-        picks[:, (picks < 0).any(axis=0)] = -1
+        picks[:, is_missing.any(axis=0)] = -1
     return picks
 
 
@@ -133,7 +140,7 @@ def _rounds(held: Table, wanted: Table, picks: Table) -> list[Table]:
         pending = [
             {
                 column: sorted(holders[wanted[first + lane, column]], key=lambda holder: holder[0] ^ lane)
-                for column in np.flatnonzero(picks[first + lane] < 0).tolist()
+                for column in np.flatnonzero((picks[first + lane] < 0) & (wanted[first + lane] >= 0)).tolist()
             }
             for lane in range(WARP_SIZE)
         ]

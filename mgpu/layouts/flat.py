@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from mgpu.layouts.digits import WARPGROUP_SIZE, Axis, Digit, FragmentedLayout, Layout, Shape, row_major_strides
+from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, Layout, Shape, row_major_strides
+from mgpu.layouts.groups import WARPGROUP, WARPGROUP_SIZE, ThreadGroup, as_group
 
 WIDEST_ACCESS_BITS = 128
 
@@ -96,21 +97,31 @@ def _widest_vector(element_bits: int) -> int:
     return WIDEST_ACCESS_BITS // (8 if element_bits == 1 else element_bits)
 
 
-def coalesced_layout(shape: Sequence[int], element_bits: int) -> Layout:
+def uniform_layout(shape: Sequence[int], threads: ThreadGroup) -> FragmentedLayout:
+    """Returns the layout of an array whose elements are one value, which all of a group's threads have."""
+    if threads == WARPGROUP:
+        return WGSplatFragLayout(tuple(shape))
+    digits = Digit(len(threads), Axis.THREAD, 0), Digit(math.prod(shape), Axis.UNIFORM, 1)
+    return Layout(tuple(shape), digits, threads=threads)
+
+
+def coalesced_layout(
+    shape: Sequence[int], element_bits: int, threads: ThreadGroup | int | Iterable[int] = WARPGROUP
+) -> Layout:
     """Returns a layout for any shape that moves well to and from row-major memory, and reduces along any axis.
 
-    Threads take what powers of two the dimensions offer, minor ones first. Threads left over are replicas.
+    Threads take what factors the dimensions offer, minor ones first. Threads left over are replicas.
     """
-    shape = tuple(shape)
+    shape, group = tuple(shape), as_group(threads)
     size = math.prod(shape)
     vector = math.gcd(shape[-1] if shape else 1, _widest_vector(element_bits))
-    while vector * element_bits > 32 and size % (vector * WARPGROUP_SIZE):
+    while vector > 1 and vector * element_bits > 32 and size % (vector * len(group)):
         vector //= 2
-    digits, threads_left = [Digit(vector, Axis.ELEMENT, 1)], WARPGROUP_SIZE
+    digits, threads_left = [Digit(vector, Axis.ELEMENT, 1)], len(group)
     for dim, stride in reversed(list(enumerate(row_major_strides(shape)))):
         step = vector if dim == len(shape) - 1 else 1
-        threads = math.gcd(shape[dim] // step, threads_left)
-        threads_left //= threads
-        digits.append(Digit(threads, Axis.THREAD, stride * step))
-        digits.append(Digit(shape[dim] // step // threads, Axis.REGISTER, stride * step * threads))
-    return Layout(shape, (*digits, Digit(threads_left, Axis.THREAD, 0)))
+        count = math.gcd(shape[dim] // step, threads_left)
+        threads_left //= count
+        digits.append(Digit(count, Axis.THREAD, stride * step))
+        digits.append(Digit(shape[dim] // step // count, Axis.REGISTER, stride * step * count))
+    return Layout(shape, (*digits, Digit(threads_left, Axis.THREAD, 0)), threads=group)

@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from mgpu.layouts.digits import WARP_SIZE, Table
+from mgpu.layouts.digits import Table
+from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.memory import CHUNK_BITS
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import WARP_SIZE, Table
+from mgpu.layouts.digits import Table
+from mgpu.layouts.groups import WARP_SIZE
 
 SWIZZLES = (16, 32, 64, 128)
 LINE_BITS = 128 * 8  # One row of shared memory's 32 banks.
@@ -73,6 +74,8 @@ class Memory:
         unit_bits = max(access_bits, _BANK_BITS)
         banks = LINE_BITS // unit_bits
         lanes = min(banks, len(offsets), WARP_SIZE)
+        if len(offsets) % lanes:
+            offsets = np.pad(offsets, ((0, -len(offsets) % lanes), (0, 0)), mode="edge")
         phases = self.swizzled(offsets).T.reshape(-1, lanes)
         units = np.sort(phases // (unit_bits if self.shared else _SECTOR_BITS), axis=1)
         is_new = np.diff(units, axis=1, prepend=-1) != 0

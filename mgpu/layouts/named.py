@@ -2,7 +2,7 @@
 
 import math
 
-from mgpu.layouts.digits import WARP_SIZE
+from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.tiled import Replicated, TiledLayout
 from mgpu.layouts.tiling import Tiling
 

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, Layout, Shape, Table
+from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, Layout, Shape, Table, mixed_radix
+from mgpu.layouts.groups import WARPGROUP
+from mgpu.layouts.tables import from_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,20 +31,20 @@ def reshape(layout: FragmentedLayout, shape: Shape, new_shape: Shape) -> Rearran
 def transpose(layout: FragmentedLayout, shape: Shape, permutation: Sequence[int]) -> Rearrangement:
     """Plans a permutation of the dimensions."""
     bound, new_shape = layout.bind(shape), tuple(shape[dim] for dim in permutation)
-    coordinates = np.unravel_index(bound.table, shape)
+    coordinates = np.unravel_index(bound.dense_table, shape)
     table = np.ravel_multi_index([coordinates[dim] for dim in permutation], new_shape)
-    return _spell(layout, bound, table, new_shape, "transposition")
+    return _spell(layout, bound, np.where(bound.table < 0, -1, table), new_shape, "transposition")
 
 
 def take_slice(layout: FragmentedLayout, shape: Shape, index: Sequence[int | slice]) -> Rearrangement:
     """Plans `array[index]`, for indices that every thread can apply to the same registers."""
     bound = layout.bind(shape)
     kept = np.arange(bound.size).reshape(shape)[tuple(index)]
-    renumbered = np.full(bound.size, -1)
+    renumbered = np.full(bound.size + 1, -1)  # The last entry is for gaps.
     renumbered[kept.ravel()] = np.arange(kept.size)
     table = renumbered[bound.table]
-    slots = np.flatnonzero(table[0] >= 0)
-    if not kept.size or ((table >= 0) != (table[0] >= 0)).any():
+    slots = np.flatnonzero((table >= 0).any(axis=0))
+    if not kept.size or (bound.has_digits and (table[:, slots] < 0).any()):
         raise _refusal("slice", layout, shape)
     plan = _spell(layout, bound, table[:, slots], kept.shape, "slice")
     return Rearrangement(plan.layout, slots[plan.slots])
@@ -53,9 +55,12 @@ def concatenate(layouts: Sequence[FragmentedLayout], shapes: Sequence[Shape], ax
     new_shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
     tables, start = [], 0
     for layout, shape in zip(layouts, shapes, strict=True):
-        coordinates = list(np.unravel_index(layout.bind(shape).table, shape))
+        bound = layout.bind(shape)
+        if bound.threads != layouts[0].bind(shapes[0]).threads:
+            raise _refusal("concatenation", layout, shape)
+        coordinates = list(np.unravel_index(bound.dense_table, shape))
         coordinates[axis] = coordinates[axis] + start
-        tables.append(np.ravel_multi_index(coordinates, new_shape))
+        tables.append(np.where(bound.table < 0, -1, np.ravel_multi_index(coordinates, new_shape)))
         start += shape[axis]
     return _spell(layouts[0], layouts[0].bind(shapes[0]), np.hstack(tables), new_shape, "concatenation")
 
@@ -67,7 +72,8 @@ def layout_of(table: Table, like: Layout) -> Rearrangement:
 
 def _spell(like: FragmentedLayout, old: Layout, table: Table, shape: Shape, what: str) -> Rearrangement:
     """Finds a layout with this table's columns, in the spelling of `like` if that can say it."""
-    for propose in (lambda: like.resized(shape), lambda: _fit(old, table, shape)):
+    is_plain = old.has_digits and (table >= 0).all()
+    for propose in (lambda: like.resized(shape), lambda: _fit(old, table, shape)) if is_plain else ():
         with contextlib.suppress(ValueError):
             layout = propose()
             bound = layout.bind(shape)
@@ -75,12 +81,18 @@ def _spell(like: FragmentedLayout, old: Layout, table: Table, shape: Shape, what
                 slots = np.argsort(table[0])[np.argsort(np.argsort(bound.slot_offsets))]
                 if np.array_equal(table[:, slots], bound.table):
                     return Rearrangement(layout, slots)
+    if not old.unreduced_operation and (not is_plain or old.threads != WARPGROUP):
+        return Rearrangement(from_table(shape, table, old.threads), np.arange(table.shape[1]))
     raise _refusal(what, like, old.shape)
 
 
 def _fit(old: Layout, table: Table, shape: Shape) -> Layout:
     """Guesses the digits of a table. The caller checks the guess."""
-    digits = [dataclasses.replace(bit, stride=int(table[1 << i, 0])) for i, bit in enumerate(old.thread_bits())]
+    if old.unreduced_operation:
+        steps = np.cumprod([1, *(bit.size for bit in old.thread_bits())])
+        digits = [dataclasses.replace(x, stride=int(table[steps[i], 0])) for i, x in enumerate(old.thread_bits())]
+    else:
+        digits = [Digit(size, Axis.THREAD, stride) for size, stride in mixed_radix(table[:, 0]) or ()]
     remaining, in_thread = np.sort(table[0]), []
     while len(remaining) > 1:
         stride = int(remaining[1])
@@ -93,7 +105,7 @@ def _fit(old: Layout, table: Table, shape: Shape) -> Layout:
         length = math.gcd(digit.size, old.vector_length) if digit.stride == vector_stride else 1
         digits.append(Digit(length, Axis.ELEMENT, digit.stride))
         digits.append(Digit(digit.size // length, Axis.REGISTER, digit.stride * length))
-    return Layout(shape, tuple(digits), old.unreduced_operation)
+    return Layout(shape, tuple(digits), old.unreduced_operation, old.threads)
 
 
 def _refusal(what: str, layout: FragmentedLayout, shape: Shape) -> ValueError:

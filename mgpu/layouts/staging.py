@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Axis, Digit, Layout, Straddle, Table, offsets, prime_factors, split_digits
+from mgpu.layouts.digits import Axis, Digit, Layout, Straddle, Table, offsets, prime_digits, split_digits
 from mgpu.layouts.matrices import MatrixShape
 from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, Memory
 from mgpu.layouts.transfer import TransferPlan, plan_transfer
@@ -62,7 +62,7 @@ class Staging:
 
 def stage(source: Layout, target: Layout, shared: Sequence[Digit], bits: int, scratch: Scratch, what: str) -> Staging:
     """Plans the trip. `shared` are the digits that are within a thread in both layouts."""
-    factors = sorted((factor for digit in shared for factor in _prime_digits(digit)), key=lambda d: d.stride)
+    factors = sorted((factor for digit in shared for factor in prime_digits(digit)), key=lambda d: d.stride)
     if math.gcd(math.prod(digit.size for digit in factors), 8) * bits < 8:
         bits = 8  # Two threads must not store to one byte.
     whole = source.size * bits // 8
@@ -76,7 +76,7 @@ def stage(source: Layout, target: Layout, shared: Sequence[Digit], bits: int, sc
     for order in _storage_orders(source, target, factors, peeled, bits):
         for swizzle in (16, 128) if can_swizzle else (16,):
             memory = Memory(_memory_digits(order, peeled), bits, True, swizzle, scratch.alignment_bits)
-            stores = () if source.replica_mask else scratch.stores
+            stores = () if source.has_replicas else scratch.stores
             store = plan_transfer(source, memory, matrices=stores, slots=first_round_slots(source, peeled))
             load = plan_transfer(target, memory, matrices=scratch.loads, slots=first_round_slots(target, peeled))
             if len(store.accesses[0].slots) * bits >= 8:
@@ -90,13 +90,6 @@ def first_round_slots(layout: Layout, digits: Sequence[Digit]) -> tuple[int, ...
     for digit in digits:
         is_first &= layout.slot_offsets // digit.stride % digit.size == 0
     return tuple(np.flatnonzero(is_first).tolist())
-
-
-def _prime_digits(digit: Digit) -> Iterator[Digit]:
-    stride = digit.stride
-    for prime in prime_factors(digit.size):
-        yield Digit(prime, digit.axis, stride)
-        stride *= prime
 
 
 def _storage_orders(

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from mgpu.layouts.digits import (
-    WARP_SIZE,
-    WARPGROUP_SIZE,
     Axis,
     Digit,
     FragmentedLayout,
@@ -17,6 +15,7 @@ from mgpu.layouts.digits import (
     pending_operation,
     row_major_strides,
 )
+from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
 from mgpu.layouts.tiling import Part, Tiling
 
 

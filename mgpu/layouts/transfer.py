@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgpu.layouts.digits import WARP_SIZE, Layout, Table
+from mgpu.layouts.digits import Layout, Table
 from mgpu.layouts.flat import WIDEST_ACCESS_BITS
+from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.matrices import MatrixShape, find_matrices
 from mgpu.layouts.memory import CHUNK_BITS, Memory
 
@@ -68,9 +69,14 @@ def plan_transfer(
 ) -> TransferPlan:
     """Returns the cheapest transfer of all of a thread's slots, or of the given ones, with the means allowed."""
     chosen = np.arange(layout.slots) if slots is None else np.array(slots)
-    offsets = memory.offsets(layout.table[:, chosen])
+    elements = layout.dense_table[:, chosen]
+    offsets = memory.offsets(elements)
+    if not layout.has_digits and any(not stride for _, stride in memory.digits):
+        widest_bits = memory.element_bits  # Slots that share a gathered row in one thread need not in the next.
+    if len(layout.threads) % WARP_SIZE:
+        matrices, stagger = (), False
     regular = bool((offsets == offsets[:, :1] + offsets[0] - offsets[0, 0]).all())
-    order = np.lexsort((offsets[0], memory.aliases(layout.slot_offsets[chosen])))
+    order = np.lexsort((offsets[0], memory.aliases(elements[0])))
     groups = _widest_groups(offsets, order, memory, widest_bits)
     starts, bits = offsets[:, groups[:, 0]], groups.shape[1] * memory.element_bits
     plain = _plan(chosen[groups].tolist(), starts, memory.passes(starts[:WARP_SIZE], bits), regular=regular)

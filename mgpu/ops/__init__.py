@@ -2,5 +2,6 @@
 
 from mgpu.ops.gemm.api import matmul
 from mgpu.ops.gemm.scaled_api import scaled_matmul
+from mgpu.ops.reduction.api import reduce
 
-__all__ = ["matmul", "scaled_matmul"]
+__all__ = ["matmul", "reduce", "scaled_matmul"]

@@ -9,13 +9,17 @@ import numpy as np
 from hypothesis import strategies as st
 
 from mgpu.ir import types
-from mgpu.layouts import Replicated, TiledLayout, Tiling, WGStridedFragLayout
-from mgpu.layouts.digits import MAX_SLOTS, WARPGROUP_SIZE, FragmentedLayout, Shape, prime_factors
+from mgpu.layouts import Axis, Digit, Layout, Replicated, ThreadGroup, TiledLayout, Tiling, WGStridedFragLayout
+from mgpu.layouts.digits import MAX_SLOTS, FragmentedLayout, Shape, prime_factors, row_major_strides
+from mgpu.layouts.groups import WARPGROUP_SIZE
+from mgpu.layouts.tables import from_table
 
 _DTYPES = ("int32", "float32", "int16", "float16", "bfloat16", "int8", "uint8", "uint16", "uint32")
 _THREAD_BITS, _WARP_BITS = 7, 2
 _MAX_VECTOR = 16
 _COMFORTABLE_SLOTS = 256
+_GROUP_SIZES = (32, 64, 16, 48, 96, 8, 24, 1, 5, 128, 160, 256, 512, 1024)
+_LARGEST_SHUFFLE = 256
 
 
 @st.composite
@@ -78,6 +82,51 @@ def _tiled_layouts(draw: st.DrawFn, shape: Shape, replicas: bool) -> TiledLayout
     bits: Any = draw(st.permutations([*[Replicated(2)] * (_THREAD_BITS - used), *chosen]))
     spelt = TiledLayout(Tiling(tuple(tiles)), bits[:_WARP_BITS], bits[_WARP_BITS:], vector_dim - len(shape))
     return spelt.canonicalize()
+
+
+@st.composite
+def thread_groups(draw: st.DrawFn, block: int = WARPGROUP_SIZE) -> ThreadGroup:
+    """Draws some of a block's threads: all of them, a range, some of its warps, or any at all."""
+    kind = draw(st.sampled_from(["all", "range", "warps", "any"]))
+    if kind == "range":
+        count = draw(st.sampled_from([n for n in _GROUP_SIZES if n <= block]))
+        start = draw(st.integers(0, block - count))
+        start -= start % draw(st.sampled_from([32, 16, 1]))
+        return ThreadGroup(range(start, start + count))
+    if kind == "warps":
+        warps = draw(st.sets(st.integers(0, (block - 1) // 32), min_size=1))
+        return ThreadGroup(thread for thread in range(block) if thread // 32 in warps)
+    return ThreadGroup(block if kind == "all" else draw(st.sets(st.integers(0, block - 1), min_size=1, max_size=24)))
+
+
+@st.composite
+def group_layouts(draw: st.DrawFn, shape: Sequence[int], threads: ThreadGroup, *, irregular: bool = True) -> Layout:
+    """Draws layouts of `shape` over a group. Now and then one is `irregular`: a shuffled table, with gaps."""
+    size = math.prod(shape)
+    if irregular and size <= _LARGEST_SHUFFLE and not draw(st.integers(0, 4)) < 4:
+        slots = -(-size // len(threads))
+        places = np.arange(slots * len(threads))
+        np.random.default_rng(draw(st.integers(0, 1 << 16))).shuffle(places[slots:])
+        return from_table(shape, np.where(places < size, places, -1).reshape(-1, slots), threads)
+    # Cut as one run, the digits may lie across the dimensions' edges.
+    sizes = shape if draw(st.integers(0, 3)) < 3 else (size,)
+    factors = []
+    for extent, stride in zip(sizes, row_major_strides(sizes), strict=True):
+        for prime in draw(st.permutations(prime_factors(extent))):
+            factors.append((prime, stride))
+            stride *= prime
+    factors = list(draw(st.permutations(factors)))
+    digits = []
+    for prime in draw(st.permutations(prime_factors(len(threads)))):
+        found = next((factor for factor in factors if factor[0] == prime), None)
+        is_spare = math.prod(n for n, _ in factors) <= _COMFORTABLE_SLOTS // 8 and draw(st.integers(0, 5)) == 5
+        if found is None or is_spare:
+            digits.append(Digit(prime, Axis.THREAD, 0))
+        else:
+            digits.append(Digit(prime, Axis.THREAD, factors.pop(factors.index(found))[1]))
+    vector = draw(st.integers(0, 2))
+    digits += [Digit(n, Axis.ELEMENT if i < vector else Axis.REGISTER, step) for i, (n, step) in enumerate(factors)]
+    return Layout(tuple(shape), tuple(digits), threads=threads)
 
 
 def dtypes(*, sub_byte: bool = False) -> st.SearchStrategy[np.dtype[Any]]:

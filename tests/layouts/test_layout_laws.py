@@ -99,12 +99,11 @@ def test_reduction_counts_each_element_once(data, shape):
         source = layouts.coalesced_layout(shape, 32)
         plan = layouts.plan_reduce(source, axes)
     totals = x.ravel()[source.table][:, plan.groups].sum(axis=2)
-    for distance in plan.lane_distances:
-        totals = totals + totals[warpgroup.THREADS ^ distance]
-    parts = warpgroup.convert(
-        layouts.plan_convert(plan.scattered, plan.gathered, 32, PLENTY), totals, plan.gathered.slots
-    )
-    totals = parts.reshape(128, plan.parts, -1).sum(axis=1)
+    for butterfly in plan.butterflies:
+        totals = totals + totals[warpgroup.THREADS ^ butterfly.distance]
+    for gather in plan.gathers:
+        trip = layouts.plan_convert(gather.scattered, gather.gathered, 32, PLENTY)
+        totals = warpgroup.convert(trip, totals, gather.gathered.slots).reshape(128, gather.parts, -1).sum(axis=1)
     np.testing.assert_array_equal(totals, np.ravel(x.sum(axes))[plan.result.table])
 
 

@@ -13,10 +13,11 @@ from mgpu.dialect.definition import read
 from mgpu.dialect.rules.pointwise import ELEMENTWISE, read_as, splat
 from mgpu.dialect.rules.rule import Rule, Site, Step, Way
 from mgpu.ir import types
-from mgpu.ir.bindings import Operation, arith, ir
+from mgpu.ir.bindings import Operation, ir
 from mgpu.ir.values import memref_ptr, ptr_as_memref
-from mgpu.lang.array import FragmentedArray, reduction
+from mgpu.lang.array import FragmentedArray
 from mgpu.lang.array.core import ArrayCore
+from mgpu.lang.array.operators import Operator
 from mgpu.lang.refs import memref_slice
 from mgpu.lang.threads import warpgroup_barrier
 from mgpu.layouts import TCGEN05_LAYOUT, WGMMA_LAYOUT, Layout, Memory, plan_reduce, plan_transfer, rearrange
@@ -24,7 +25,7 @@ from mgpu.layouts.digits import Shape
 from mgpu.layouts.staging import BARRIER_COST
 
 # vector.kind's spelling, the reduction, and whether it reads integers as signed.
-_KINDS: dict[str, tuple[Any, bool]] = {
+_KINDS: dict[str, tuple[str, bool]] = {
     "add": ("add", True),
     "mul": ("prod", True),
     "minsi": ("min", True),
@@ -33,8 +34,8 @@ _KINDS: dict[str, tuple[Any, bool]] = {
     "maxui": ("max", False),
     "minimumf": ("min", True),
     "maximumf": ("max", True),
-    "minnumf": (arith.minnumf, True),
-    "maxnumf": (arith.maxnumf, True),
+    "minnumf": ("min", True),
+    "maxnumf": ("max", True),
     **{name: (name, True) for name in ("and", "or", "xor")},
 }
 
@@ -100,32 +101,24 @@ def _reduced_axes(op: Operation) -> tuple[int, ...]:
 
 def _reduction_ways(site: Site, candidates: Candidates) -> Iterator[Way]:
     tile, axes = site.inputs[0], _reduced_axes(site.op)
-    bits = types.bitwidth(reduction.working_type("add", tile.element_type))
+    bits = max(8, types.bitwidth(Operator("add").working_type(tile.element_type)))
     for source in candidates.of(tile):
         with contextlib.suppress(ValueError):
             plan = plan_reduce(source, axes)
-            across = candidates.conversion(plan.scattered, plan.gathered, max(bits, 8), "This reduction")
-            results = (plan.result,) * len(site.definitions)
-            yield Way((source, *results), results, plan.cost + across.cost, across.scratch_bytes)
+            trips = [candidates.conversion(x.scattered, x.gathered, bits, "This reduction") for x in plan.gathers]
+            results, cost = (plan.result,) * len(site.definitions), plan.cost + sum(trip.cost for trip in trips)
+            yield Way((source, *results), results, cost, max((trip.scratch_bytes for trip in trips), default=0))
 
 
 def _reduce(step: Step) -> Any:
-    x, *initial = step.operands
-    op, is_signed = _KINDS[str(step.op.attributes["kind"]).removeprefix("#vector.kind<").removesuffix(">")]
-    total = read_as(x, is_signed).reduce(op, _reduced_axes(step.op), step.scratch)
-    for value in initial:
-        operand = read_as(value, is_signed) if isinstance(value, FragmentedArray) else value
-        total = _with_initial(total, op, operand)
+    x, *accumulator = step.operands
+    kind = str(step.op.attributes["kind"]).removeprefix("#vector.kind<").removesuffix(">")
+    op, is_signed = _KINDS[kind]
+    initial = next((read_as(y, is_signed) if isinstance(y, FragmentedArray) else y for y in accumulator), None)
+    total = read_as(x, is_signed).reduce(
+        op, _reduced_axes(step.op), step.scratch, nan_propagate=not kind.endswith("numf"), initial=initial
+    )
     return total if step.way.results else total.registers.item()
-
-
-def _with_initial(total: FragmentedArray, op: Any, operand: Any) -> FragmentedArray:
-    """Combines a reduction's result with its initial value."""
-    if isinstance(op, str):
-        return total.apply(reduction.operation_name(op), total, operand)
-    first, second = total.aligned([total, total._operand(operand)])
-    result: FragmentedArray = first._zip_registers(op, [second], total.is_signed)
-    return result
 
 
 def _slice_index(op: Operation) -> tuple[Any, ...]:

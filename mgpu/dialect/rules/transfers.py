@@ -57,7 +57,7 @@ def _load(step: Step) -> FragmentedArray:
 
 def _store_cost(step: Step) -> MemoryCost:
     layout = step.way.operands[0]
-    return _cost(step, step.operands[1], layout, () if layout.replica_mask else addressing.store_matrices())
+    return _cost(step, step.operands[1], layout, () if layout.has_replicas else addressing.store_matrices())
 
 
 def _store(step: Step) -> None:

@@ -1,4 +1,4 @@
-"""Arrays held in a warpgroup's registers."""
+"""Arrays held in registers."""
 
 from mgpu.lang.array.fragmented_array import FragmentedArray, concatenate, copy_tiled, optimization_barrier
 from mgpu.lang.array.narrow_floats import Rounding

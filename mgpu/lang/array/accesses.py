@@ -9,8 +9,8 @@ from mgpu.ir.values import bitcast, getelementptr
 from mgpu.lang.array.addressing import Addresses, state_space
 from mgpu.lang.array.atomics import store_bits
 from mgpu.lang.array.slots import Slots, from_words, length_of, resize_integer, words_of
-from mgpu.lang.array.thread_values import has_bits
 from mgpu.lang.scalars import Scalar, all_of, unwrap
+from mgpu.lang.threads import lane_idx
 from mgpu.layouts.transfer import TransferPlan
 
 # Writes a vector at an address, in the threads where the predicate, if there is one, holds.
@@ -40,7 +40,7 @@ def common_predicate(mask: Slots, slots: Sequence[int]) -> Value | None:
 def _swap_pairs(vectors: list[Value], bit: int | None) -> list[Value]:
     if bit is None:
         return vectors
-    swaps = has_bits(1 << bit)
+    swaps = (lane_idx() & 1 << bit) != 0
     return [arith.select(swaps, vectors[i ^ 1], vectors[i]) for i in range(len(vectors))]
 
 

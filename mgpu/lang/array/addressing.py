@@ -161,10 +161,11 @@ class Addresses:
         return elements * (bits // self._unit) if bits >= self._unit else elements // (self._unit // bits)
 
     def _build_base(self, number: int) -> Any:
-        if self._plan.regular:
-            return per_thread(self._plan.bases[number] // self._unit, self._type)
+        layout = self._layout
+        if self._plan.regular or not layout.has_digits:
+            return per_thread(self._plan.bases[number] // self._unit, self._type, layout.threads)
         first = self._first_slots[number]
-        flat = per_thread(self._layout.thread_offsets, self._type) + int(self._layout.slot_offsets[first.slots[0]])
+        flat = per_thread(layout.thread_offsets, self._type, layout.threads) + int(layout.slot_offsets[first.slots[0]])
         return self._in_units(element_offset(flat, self._memory.digits)) - first.offset // self._unit
 
     def _swizzle(self, offset: Any) -> Any:

@@ -75,6 +75,8 @@ class Arithmetic(ArrayCore):
 
     max = _binary("max", "Returns the larger of each pair of elements. NaN wins.")
     min = _binary("min", "Returns the smaller of each pair of elements. NaN wins.")
+    fmax = _binary("fmax", "Returns the larger of each pair of elements. A number beats NaN.")
+    fmin = _binary("fmin", "Returns the smaller of each pair of elements. A number beats NaN.")
     trunc_div = _binary("trunc_div", "Divides, rounding towards zero.")
     copysign = _binary("copysign", "Returns these magnitudes with the other's signs.")
     atan2 = _binary("atan2", "Returns the angle of the point (other, self).")

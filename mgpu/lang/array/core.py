@@ -1,5 +1,6 @@
 """What a fragmented array is, and the changes of layout and type that its other operations rest on."""
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -13,10 +14,12 @@ from mgpu.lang.array import relayout, unreduced
 from mgpu.lang.array.casts import cast
 from mgpu.lang.array.narrow_floats import Rounding
 from mgpu.lang.array.slots import Slots, like, per_word
+from mgpu.lang.groups import default_group
 from mgpu.lang.scalars import unwrap
-from mgpu.layouts.convert import plan_convert
+from mgpu.layouts.convert import reaches
 from mgpu.layouts.digits import FragmentedLayout, Layout, Shape
-from mgpu.layouts.flat import WGSplatFragLayout
+from mgpu.layouts.flat import WGSplatFragLayout, WGStridedFragLayout, coalesced_layout, uniform_layout
+from mgpu.layouts.groups import WARPGROUP, ThreadGroup
 
 
 def register_array(values: Sequence[Value], shape: Shape) -> np.ndarray[Any, Any]:
@@ -32,6 +35,16 @@ def bind(layout: Any, shape: Sequence[int]) -> Layout:
     if not isinstance(layout, FragmentedLayout):
         raise TypeError(f"Expected a layout, such as mgpu.WGMMA_LAYOUT, and got {layout!r}.")
     return layout.bind(tuple(shape))
+
+
+def default_layout(shape: Shape, element: Type, threads: ThreadGroup | None = None) -> FragmentedLayout:
+    """Returns the layout that an array gets when nothing asks for another."""
+    if not math.prod(shape):
+        raise ValueError(f"An array in registers cannot be empty, and this has shape {shape}. Skip the operation.")
+    threads = default_group() if threads is None else threads
+    is_strided = shape and threads == WARPGROUP
+    strided = WGStridedFragLayout.from_shaped_type(ir.MemRefType.get(shape, element)) if is_strided else None
+    return strided or coalesced_layout(shape, types.bitwidth(element), threads)
 
 
 def _checked_signedness(element: Type, is_signed: bool | None) -> bool | None:
@@ -123,21 +136,35 @@ class ArrayCore:
     def to_layout(self, new_layout: FragmentedLayout, *, scratch: Value | None = None) -> Self:
         """Returns the same array in any other layout, by the cheapest plan.
 
-        Elements that must cross warps go through `scratch`: shared memory that no other warpgroup is using.
+        Elements that must cross warps go through `scratch`: shared memory that no other threads are using.
         """
         source, target = self.digits, bind(new_layout, self.shape)
         if source.is_uniform:
-            return self.splat(self.registers.flat[0], self.shape, new_layout, is_signed=self.is_signed)
+            return self._spread(self.shape, new_layout, scratch)
         if source == target:
             registers = self.registers.reshape(new_layout.registers_shape(self.shape))
             return type(self)(_registers=registers, _layout=new_layout, _is_signed=self.is_signed)
         if (source.partial_mask or target.partial_mask) and (
-            source.thread_bits() != target.thread_bits() or source.unreduced_operation != target.unreduced_operation
+            not source.holds_like(target) or source.unreduced_operation != target.unreduced_operation
         ):
             raise ValueError("A conversion cannot add, drop or move unreduced dims. Use reduce, with target_layout=.")
-        slots = self.slots()
-        plan = plan_convert(source, target, relayout.plan_bits(slots), relayout.describe_scratch(scratch))
-        return self.from_slots(relayout.run(plan, slots, scratch), self.shape, new_layout, self.is_signed)
+        slots = relayout.convert(self.slots(), source, target, scratch)
+        return self.from_slots(slots, self.shape, new_layout, self.is_signed)
+
+    def _spread(self, shape: Sequence[int], layout: FragmentedLayout, scratch: Value | None = None) -> Self:
+        """Returns a uniform array's one value in any shape and layout."""
+        value, holders, threads = self.registers.flat[0], self.digits.threads, bind(layout, shape).threads
+        if not reaches(holders, threads):
+            source, target = (uniform_layout((), group).bind(()) for group in (holders, threads))
+            value = relayout.convert(Slots([value]), source, target, scratch).element(0)
+        return self.splat(value, shape, layout, is_signed=self.is_signed)
+
+    def _spelt_out(self) -> Self:
+        """Returns the array in a layout that has a slot for each element."""
+        if not self.digits.is_uniform:
+            return self
+        threads = None if self.digits.threads == WARPGROUP else self.digits.threads
+        return self.to_layout(default_layout(self.shape, self.mlir_dtype, threads))
 
     def astype(self, new_dtype: Any, *, is_signed: bool | None = None, rounding: Rounding | None = None) -> Self:
         """Converts the elements to an MLIR type or a dtype, rounding once.
@@ -195,10 +222,10 @@ class ArrayCore:
         """Returns this array in another's shape and layout, if that moves nothing between threads."""
         ours, theirs = self.digits, leader.digits
         if ours.is_uniform and WGSplatFragLayout(self.shape).can_broadcast_to(leader.shape):
-            return self.splat(self.registers.flat[0], leader.shape, leader.layout, is_signed=self.is_signed)
+            return self._spread(leader.shape, leader.layout)
         if ours.shape != theirs.shape:
             raise ValueError(f"Shapes {theirs.shape} and {ours.shape} differ. Use broadcast_in_dim on the smaller.")
-        if ours != theirs and ours.thread_bits() != theirs.thread_bits():
+        if not ours.holds_like(theirs):
             raise ValueError(
                 f"The operands' layouts differ: {leader.layout} and {self.layout}. Convert one with to_layout."
             )
@@ -207,7 +234,12 @@ class ArrayCore:
     @staticmethod
     def aligned(arrays: Sequence[Any]) -> list[Any]:
         """Brings the operands of an elementwise operation to one shape and layout."""
-        leader = max(arrays, key=lambda array: (not array.digits.is_uniform, array.digits.size, len(array.shape)))
+
+        def claim(array: Any) -> tuple[int, ...]:
+            digits = array.digits
+            return not digits.is_uniform, digits.size, digits.rank, digits.threads != WARPGROUP
+
+        leader = max(arrays, key=claim)
         return [array if array is leader else array._in_layout_of(leader) for array in arrays]
 
     def _zip_registers(

@@ -138,6 +138,8 @@ OPERATIONS: dict[str, Operation] = {
     "pow": Operation(math_dialect.powf),
     "max": _extremum(arith.maximumf, arith.maxsi, arith.maxui, arith.ori),
     "min": _extremum(arith.minimumf, arith.minsi, arith.minui, arith.andi),
+    "fmax": _extremum(arith.maxnumf, arith.maxsi, arith.maxui, arith.ori),
+    "fmin": _extremum(arith.minnumf, arith.minsi, arith.minui, arith.andi),
     "and": Operation(None, arith.andi, on_bools=arith.andi),
     "or": Operation(None, arith.ori, on_bools=arith.ori),
     "xor": Operation(None, arith.xori, on_bools=arith.xori),

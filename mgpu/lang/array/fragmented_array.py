@@ -9,15 +9,16 @@ import numpy as np
 
 from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Type, Value, ir
+from mgpu.lang import groups
 from mgpu.lang.addresses import element_bits, is_smem_ref, ref_type
 from mgpu.lang.array import unreduced
 from mgpu.lang.array.addressing import view_of
-from mgpu.lang.array.core import bind, register_array
+from mgpu.lang.array.core import bind, default_layout, register_array
 from mgpu.lang.array.shaping import checked_axes
 from mgpu.lang.array.slots import Slots, from_words, length_of, words_of
-from mgpu.lang.array.thread_values import has_bits, per_thread, split_index
-from mgpu.lang.array.transfers import Transfers, default_layout
-from mgpu.lang.control import when
+from mgpu.lang.array.thread_values import per_thread, presence, split_index
+from mgpu.lang.array.transfers import Transfers
+from mgpu.lang.control import if_else
 from mgpu.lang.printing import debug_print
 from mgpu.lang.scalars import unwrap, wrap
 from mgpu.layouts import rearrange
@@ -32,21 +33,44 @@ def element_indices(layout: Layout, ty: Type) -> Iterator[tuple[Any, ...]]:
     if not layout.shape:
         yield ()
         return
+    groups.check_fits(layout.threads)
+    if not layout.has_digits:
+        flats = (per_thread(column, ty, layout.threads) for column in layout.dense_table.T)
+        yield from (tuple(split_index(flat, layout.shape)) for flat in flats)
+        return
     starts = np.array(np.unravel_index(layout.thread_offsets, layout.shape))
     steps = np.array(np.unravel_index(layout.slot_offsets, layout.shape))
     if (starts.max(axis=1) + steps.max(axis=1) >= layout.shape).any():
         # A thread's start plus a slot's step can carry into the next row.
-        first = per_thread(layout.thread_offsets, ty)
+        first = per_thread(layout.thread_offsets, ty, layout.threads)
         yield from (tuple(split_index(first + step, layout.shape)) for step in layout.slot_offsets.tolist())
         return
-    bases = [per_thread(start, ty) for start in starts]
+    bases = [per_thread(start, ty, layout.threads) for start in starts]
     coordinate = functools.cache(lambda dim, step: bases[dim] + step)
     yield from (tuple(coordinate(dim, step) for dim, step in enumerate(slot)) for slot in steps.T.tolist())
 
 
+def _each_element(layout: Layout, fn: Callable[[int, tuple[Any, ...]], Any], first_only: bool = False) -> list[Any]:
+    """Returns `fn(slot, position)` for each slot. It runs only where there is an element; elsewhere the result is 0."""
+    present = presence(layout, first_only)
+
+    def call(slot: int, position: tuple[Any, ...]) -> Any:
+        if present is None:
+            return fn(slot, position)
+        made: list[Any] = []
+
+        def call_once() -> list[Any]:
+            made.extend(x for x in [fn(slot, position)] if isinstance(x, ir.Value))
+            return made
+
+        return next(iter(if_else(present.element(slot), call_once, lambda: [0] * len(made))), None)
+
+    return [unwrap(call(slot, position)) for slot, position in enumerate(element_indices(layout, ir.IndexType.get()))]
+
+
 @jax.tree_util.register_pytree_node_class
 class FragmentedArray(Transfers):
-    """An array spread over the registers of a warpgroup's 128 threads, all of which must run its operations."""
+    """An array spread over the registers of its layout's threads, all of which must run its operations."""
 
     @classmethod
     def build(
@@ -55,7 +79,7 @@ class FragmentedArray(Transfers):
         """Returns the array whose element at each position is the scalar `fn(*position)`."""
         digits = bind(layout, shape)
         unreduced.check_distributes("build", digits.unreduced_operation)
-        elements = [unwrap(fn(*position)) for position in element_indices(digits, ir.IndexType.get())]
+        elements = _each_element(digits, lambda _, position: fn(*position))
         return cls.from_slots(_scalar_slots(elements), shape, layout, is_signed)
 
     @classmethod
@@ -85,8 +109,9 @@ class FragmentedArray(Transfers):
         """Calls `fn(element, position)` in each thread that holds it. With `create_array`, collects the results."""
         unreduced.check_distributes("foreach", self.digits.unreduced_operation)
         array = self._spelt_out()
-        slots, positions = array.slots(), element_indices(array.digits, ir.IndexType.get())
-        results = [unwrap(fn(wrap(slots.element(slot)), position)) for slot, position in enumerate(positions)]
+        slots = array.slots()
+        elements = [wrap(slots.element(slot)) for slot in range(array.digits.slots)]
+        results = _each_element(array.digits, lambda slot, position: fn(elements[slot], position))
         if not create_array:
             return None
         made = _scalar_slots(results)
@@ -94,18 +119,14 @@ class FragmentedArray(Transfers):
             is_signed = self.is_signed
         return self.from_slots(made, self.shape, array.layout, is_signed)
 
-    def _spelt_out(self) -> Self:
-        return self.to_layout(default_layout(self.shape, self.mlir_dtype)) if self.digits.is_uniform else self
-
     def debug_print(self, fmt: str) -> None:
         """Prints each element once, as `[position]: ` and then `fmt` with the element in place of its `{}`."""
         wide = ir.F64Type.get() if types.is_float(self.mlir_dtype) else types.integer(64)
         array = self._spelt_out()._cast(wide, self.is_signed)
         line = f"[{', '.join(['{}'] * len(self.shape))}]: {fmt}"
         slots = array.slots()
-        with when(~has_bits(array.digits.replica_mask & ~array.digits.partial_mask)):
-            for slot, position in enumerate(element_indices(array.digits, types.integer(32))):
-                debug_print(line, *position, slots.element(slot), uniform=False)
+        elements = [slots.element(slot) for slot in range(array.digits.slots)]
+        _each_element(array.digits, lambda slot, at: debug_print(line, *at, elements[slot], uniform=False), True)
 
     def tree_flatten(self) -> tuple[list[Value], Any]:
         """Makes the array a pytree of its registers, so that loops and branches can carry it."""
@@ -166,7 +187,7 @@ def copy_tiled(src: Value, dst: Value, swizzle: int = 16) -> None:
         raise ValueError("copy_tiled copies between global and shared memory, but both references are in one of them.")
     tiled, plain = (src, dst) if is_smem_ref(src) else (dst, src)
     tiling_rank = ref_type(tiled).rank - ref_type(plain).rank
-    layout = coalesced_layout(view_of(plain).shape, element_bits(plain))
+    layout = coalesced_layout(view_of(plain).shape, element_bits(plain), groups.default_group())
     options = [(swizzle, tiling_rank) if ref is tiled else (None, 0) for ref in (src, dst)]
     is_signed = None if types.is_float(ref_type(src).element_type) else False
     array = FragmentedArray.load_tiled(

@@ -2,41 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from mgpu.ir.bindings import Type, Value
-from mgpu.lang.array import relayout
-from mgpu.lang.array.elementwise import OPERATIONS
-from mgpu.lang.array.slots import Slots, from_words, per_word, words_of
-from mgpu.layouts.convert import plan_convert
+from mgpu.ir import types
+from mgpu.ir.bindings import Value
+from mgpu.lang.array import parts
+from mgpu.lang.array.operators import Builder
+from mgpu.lang.array.parts import Combiner, Part
+from mgpu.lang.array.slots import Slots
+from mgpu.lang.array.thread_values import holds
+from mgpu.layouts.digits import Table
+from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.reduce import ReducePlan
 
-Combine = Callable[[Value, Value], Value]
 
-_NAMED = {"add": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
-
-
-def operation_name(op: str) -> str:
-    """Returns the elementwise operation that a reduction repeats."""
-    if op not in _NAMED:
-        raise ValueError(f"A reduction is one of {', '.join(_NAMED)} or a function of two values, and not {op!r}.")
-    return _NAMED[op]
-
-
-def working_type(op: Any, ty: Type) -> Type:
-    """Returns the type in which elements are combined."""
-    if not isinstance(op, str):
-        return ty
-    return OPERATIONS[operation_name(op)].working_type(ty)
-
-
-def combiner(op: Any, ty: Type, signed: bool | None) -> Combine:
-    """Returns the function that combines two scalars or vectors."""
-    combine: Combine = OPERATIONS[operation_name(op)].builder(op, ty, signed) if isinstance(op, str) else op
-    return combine
-
-
-def repeat(value: Value, count: int, combine: Combine) -> Value:
+def repeat(value: Value, count: int, combine: Builder) -> Value:
     """Combines `count` copies of a value, by doubling."""
     if count == 1:
         return value
@@ -45,40 +24,54 @@ def repeat(value: Value, count: int, combine: Combine) -> Value:
     return combine(doubled, value) if count % 2 else doubled
 
 
-def _fold(values: Sequence[Value], combine: Combine, chains: int | None = None) -> Value:
+def fold(values: Sequence[Part], combiner: Combiner, chains: int | None = None) -> Part:
+    """Combines parts in their order as a tree, or in so many interleaved chains."""
     if chains is not None:
         if chains < 1:
             raise ValueError(f"acc_ilp is a number of chains, at least 1, and not {chains}.")
-        values = [functools.reduce(combine, values[start::chains]) for start in range(min(chains, len(values)))]
+        values = [functools.reduce(combiner.combine, values[i::chains]) for i in range(min(chains, len(values)))]
     if len(values) == 1:
         return values[0]
     middle = len(values) // 2
-    return combine(_fold(values[:middle], combine), _fold(values[middle:], combine))
+    return combiner.combine(fold(values[:middle], combiner), fold(values[middle:], combiner))
 
 
-def _from_lane(vector: Value, distance: int) -> Value:
-    bits = relayout.plan_bits(source := Slots([vector]))
-    wide = relayout.widened(vector, bits)
-    words = [relayout.shuffle(word, "bfly", distance) for word in words_of(wide)]
-    return relayout.narrowed(from_words(words, wide.type), source)
+def in_pairs(groups: Table, source: Slots, combiner: Combiner) -> tuple[Table, Slots]:
+    """Folds 16-bit elements that share words a word at a time, down to two for each result.
+
+    Returns the groups and the slots that are left to reduce.
+    """
+    length = groups.shape[1]
+    share_words = length % 2 == 0 and (groups[:, 1::2] == groups[:, ::2] + 1).all() and not (groups[:, ::2] % 2).any()
+    if types.bitwidth(source.element_type) != 16 or length < 4 or not share_words:
+        return groups, source
+    words = [parts.take([source], groups[:, i : i + 2].ravel().tolist()) for i in range(0, length, 2)]
+    left = groups[:, :2]
+    return left, parts.joined([fold(words, combiner)], left.ravel().tolist())[0]
 
 
-def run(plan: ReducePlan, source: Slots, combine: Combine, scratch: Value | None, chains: int | None) -> Slots:
-    """Carries out a reduction, a word of results at a time, and returns the result's slots."""
-    count, together = plan.result.slots, per_word(source.element_type)
-    runs = [range(start, min(start + together, count)) for start in range(0, count, together)]
-    totals = []
-    for results in runs:
-        total = _fold([source.take(slots) for slots in plan.groups[results].T.tolist()], combine, chains)
-        for distance in plan.lane_distances:
-            total = combine(total, _from_lane(total, distance))
-        totals.append(total)
-    if plan.parts == 1:
-        return Slots(totals)
-    partial = Slots(totals)
-    room, bits = relayout.describe_scratch(scratch), relayout.plan_bits(partial)
-    parts = relayout.run(plan_convert(plan.scattered, plan.gathered, bits, room, "This reduction"), partial, scratch)
-    return Slots(
-        _fold([parts.take([slot + part * count for slot in results]) for part in range(plan.parts)], combine)
-        for results in runs
-    )
+def within_threads(groups: Table, sources: Sequence[Slots], combiner: Combiner, chains: int | None = None) -> Part:
+    """Folds each row of `groups` into one result."""
+    return fold([parts.take(sources, slots) for slots in groups.T.tolist()], combiner, chains)
+
+
+def across_threads(
+    plan: ReducePlan,
+    total: Part,
+    combiner: Combiner,
+    scratch: Value | None,
+    across_warp: Callable[[Value], Value] | None = None,
+) -> list[Slots]:
+    """Combines the threads' results. `across_warp` can reduce a vector over all of a warp's lanes at once."""
+    threads, butterflies = plan.result.threads, plan.butterflies
+    if across_warp is not None and 1 << len(butterflies) == WARP_SIZE:
+        total, butterflies = (list(map(across_warp, total[0])),), ()
+    for butterfly in butterflies:
+        other = parts.from_lane(total, butterfly.distance, threads)
+        if not combiner.commutes:  # Both lanes must get the same bits.
+            is_later = holds(butterfly.positions == 1, threads)
+            total, other = parts.choose(is_later, other, total), parts.choose(is_later, total, other)
+        total = combiner.combine(total, other)
+    for gather in plan.gathers:
+        total = fold(parts.gather(gather, [total], scratch, "This reduction")[0], combiner)
+    return parts.joined([total])

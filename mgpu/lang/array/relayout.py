@@ -1,23 +1,25 @@
 """Emitting conversion plans: selects and shuffles, or a trip through shared memory."""
 
+import dataclasses
 import math
 
 import numpy as np
 
-from mgpu.ir import ptx, types
+from mgpu.ir import types
 from mgpu.ir.bindings import Value, arith
 from mgpu.ir.values import bitcast, memref_ptr
+from mgpu.lang import groups
 from mgpu.lang.addresses import element_bits, is_smem_ref, known_alignment
 from mgpu.lang.array import accesses
 from mgpu.lang.array.addressing import Addresses, load_matrices, store_matrices
 from mgpu.lang.array.packed_integers import resize_packed
 from mgpu.lang.array.slots import Slots, from_words, like, words_of
-from mgpu.lang.array.thread_values import has_bits, per_thread
+from mgpu.lang.array.thread_values import has_bits, per_thread, presence
 from mgpu.lang.refs import is_contiguous
-from mgpu.lang.threads import warpgroup_barrier
-from mgpu.layouts.convert import NO_SCRATCH, ConvertPlan
-from mgpu.layouts.digits import WARP_SIZE, Layout, Table
+from mgpu.layouts.convert import NO_SCRATCH, ConvertPlan, plan_convert
+from mgpu.layouts.digits import Layout, Table
 from mgpu.layouts.exchange import Exchange, Select
+from mgpu.layouts.groups import WARP_SIZE, ThreadGroup
 from mgpu.layouts.staging import Scratch, Staging
 
 
@@ -29,6 +31,22 @@ def describe_scratch(scratch: Value | None) -> Scratch:
         raise ValueError("`scratch` must be contiguous shared memory. Its shape and element type do not matter.")
     size_bytes = math.prod(scratch.type.shape) * element_bits(scratch) // 8
     return Scratch(size_bytes, known_alignment(scratch), load_matrices(), store_matrices())
+
+
+def room_between(source: Layout, target: Layout, scratch: Value | None) -> Scratch:
+    """Checks that an array can move between two layouts' threads, and describes the scratch for that."""
+    groups.check_can_meet(source.threads, target.threads)
+    room = describe_scratch(scratch)
+    is_whole = all(layout.has_digits and groups.fills_block(layout.threads) for layout in (source, target))
+    return room if is_whole else dataclasses.replace(room, loads=(), stores=())  # Those take no mask.
+
+
+def convert(
+    slots: Slots, source: Layout, target: Layout, scratch: Value | None, what: str = "This conversion"
+) -> Slots:
+    """Plans a conversion and carries it out."""
+    room = room_between(source, target, scratch)
+    return run(plan_convert(source, target, plan_bits(slots), room, what), slots, scratch)
 
 
 def plan_bits(slots: Slots) -> int:
@@ -60,23 +78,20 @@ def narrowed(vector: Value, source: Slots) -> Value:
     return bitcast(resize_packed(vector, bits), like(vector, source.element_type))
 
 
-def shuffle(word: Value, mode: str, lane: Value | int) -> Value:
-    """Returns a word as another lane has it: lane `lane` in mode "idx", or this lane XOR `lane` in mode "bfly"."""
-    operand, operands = (lane, ()) if isinstance(lane, int) else ("$2", (lane,))
-    return ptx.emit(f"shfl.sync.{mode}.b32 $0, $1, {operand}, 31, -1;", word, *operands, results=[word.type])[0]
-
-
-def _shuffle_source(lanes: Table) -> tuple[str, Value | int]:
+def _shuffle_source(lanes: Table, warps: ThreadGroup) -> tuple[str, Value | int]:
     distances = lanes ^ np.arange(len(lanes)) % WARP_SIZE
     if (distances == distances[0]).all():
         return "bfly", int(distances[0])
-    return "idx", per_thread(lanes, types.integer(32))
+    return "idx", per_thread(lanes, types.integer(32), warps)
 
 
 def _exchange(plan: Exchange, source: Slots) -> Slots:
     if not plan.steps:
         return source.renumbered(plan.outputs.ravel().tolist(), plan.inputs[list(plan.results)].ravel().tolist())
-    controls = [has_bits(1 << s.bit) if isinstance(s, Select) else _shuffle_source(s.lanes) for s in plan.steps]
+    warps = plan.threads.warps
+    controls = [
+        has_bits(1 << s.bit, warps) if isinstance(s, Select) else _shuffle_source(s.lanes, warps) for s in plan.steps
+    ]
     pieces, order = [], []
     together = max(1, 32 // plan.element_bits)
     for start in range(0, plan.inputs.shape[1], together):
@@ -88,7 +103,7 @@ def _exchange(plan: Exchange, source: Slots) -> Slots:
                 pairs = zip(values[step.if_set], values[step.if_clear], strict=True)
                 values.append([arith.select(control, x, y) for x, y in pairs])
             else:
-                values.append([shuffle(word, *control) for word in values[step.source]])
+                values.append([groups.shuffle(word, *control, plan.threads) for word in values[step.source]])
         pieces += [narrowed(from_words(values[result], vectors[0].type), source) for result in plan.results]
         order += plan.outputs[:, columns].ravel().tolist()
     return Slots(pieces, order)
@@ -103,13 +118,19 @@ def _stage(plan: Staging, source: Slots, pointer: Value) -> Slots:
     stored = source.element_type if bits == types.bitwidth(source.element_type) else types.integer(bits)
     stores = Addresses(pointer, plan.store_memory, plan.source, plan.store)
     loads = Addresses(pointer, plan.load_memory, plan.target, plan.load)
-    write = accesses.plain_writer(bool(plan.source.replica_mask))
+    write = accesses.plain_writer(plan.source.has_replicas)
+    threads, senders, receivers = (
+        plan.source.threads | plan.target.threads,
+        presence(plan.source),
+        presence(plan.target),
+    )
+    zeros = receivers and Slots([bitcast(types.c(0, types.integer(bits)), stored)]).picked([0] * plan.target.slots)
     pieces, order = [], []
     for offset in plan.round_offsets.tolist():
-        groups = [_later_slots(plan.source, access.slots, offset) for access in plan.store.accesses]
-        accesses.store(plan.store, stores, [widened(source.take(group), bits) for group in groups], write)
-        warpgroup_barrier()
-        pieces += [narrowed(vector, source) for vector in accesses.load(plan.load, loads, stored)]
+        runs = [_later_slots(plan.source, access.slots, offset) for access in plan.store.accesses]
+        accesses.store(plan.store, stores, [widened(source.take(run), bits) for run in runs], write, senders)
+        groups.group_barrier(threads)
+        pieces += [narrowed(vector, source) for vector in accesses.load(plan.load, loads, stored, receivers, zeros)]
         order += [slot for access in plan.load.accesses for slot in _later_slots(plan.target, access.slots, offset)]
-        warpgroup_barrier()  # The scratch is free again on return.
+        groups.group_barrier(threads)  # The scratch is free again on return.
     return Slots(pieces, order)

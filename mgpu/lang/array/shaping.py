@@ -1,4 +1,4 @@
-"""A fragmented array's changes of shape: slices, reshapes, broadcasts and reductions."""
+"""A fragmented array's changes of shape: slices, reshapes and broadcasts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,17 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from mgpu.ir import types
 from mgpu.ir.bindings import Value, ir
-from mgpu.lang.array import reduction, relayout, unreduced
+from mgpu.lang.array import relayout, unreduced
 from mgpu.lang.array.arithmetic import Arithmetic
 from mgpu.lang.array.core import bind
 from mgpu.lang.indexing import parse_indices
 from mgpu.layouts import named, rearrange
 from mgpu.layouts.convert import plan_broadcast
-from mgpu.layouts.digits import FragmentedLayout, Shape, Straddle
-from mgpu.layouts.flat import WGSplatFragLayout, coalesced_layout
-from mgpu.layouts.reduce import plan_reduce
+from mgpu.layouts.digits import FragmentedLayout, Shape
+from mgpu.layouts.flat import WGSplatFragLayout, uniform_layout
 
 
 def checked_axes(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
@@ -32,7 +30,7 @@ class Shaping(Arithmetic):
     """Operations that change the shape."""
 
     def _uniform(self, shape: Sequence[int]) -> Self:
-        return self.splat(self.registers.flat[0], shape, is_signed=self.is_signed)
+        return self._spread(shape, uniform_layout(shape, self.digits.threads))
 
     def _rearranged(self, shape: Shape, plan: Callable[[], rearrange.Rearrangement]) -> Self:
         if self.digits.is_uniform:
@@ -96,66 +94,15 @@ class Shaping(Arithmetic):
             raise ValueError(f"Dimensions {dims} of shape {shape} cannot come from an array of shape {self.shape}.")
         unreduced.check_distributes("broadcast_in_dim", self.digits.unreduced_operation)
         if self.digits.is_uniform:
-            return self.splat(self.registers.flat[0], shape, layout, is_signed=self.is_signed)
+            return self._spread(shape, layout, scratch)
         if list(dims) != sorted(dims):
             in_order = self.transpose(np.argsort(dims).tolist())
             return in_order.broadcast_in_dim(shape, sorted(dims), layout, scratch=scratch)
         slots, target = self.slots(), bind(layout, shape)
         if target.partial_mask:
             raise ValueError("A broadcast cannot make a layout with unreduced dims. Use reduce, with target_layout=.")
-        room = relayout.describe_scratch(scratch)
+        room = relayout.room_between(self.digits, target, scratch)
         plan, copies = plan_broadcast(self.digits, target, dims, relayout.plan_bits(slots), room)
         return self.from_slots(
             relayout.run(plan, slots, scratch).picked(copies.tolist()), shape, layout, self.is_signed
         )
-
-    def reduce(
-        self,
-        op: str | Callable[[Value, Value], Value],
-        axis: int | Sequence[int],
-        scratch: Value | None = None,
-        *,
-        acc_ilp: int | None = None,
-        target_layout: FragmentedLayout | None = None,
-    ) -> Self:
-        """Reduces axes by "add", "prod", "max", "min", "and", "or", "xor", or a function of two MLIR values.
-
-        Axes that span warps need `scratch`. A `target_layout` with unreduced dims leaves those threads their parts,
-        and a later reduction, of no axes if need be, finishes them. `acc_ilp` sums each thread's elements in that
-        many chains rather than as a tree.
-        """
-        axes = tuple(sorted(checked_axes(axis, len(self.shape))))
-        name, pending = op if isinstance(op, str) else None, self.digits.unreduced_operation
-        if pending not in (None, name):
-            raise ValueError(f"This array holds an unfinished {pending!r} reduction. Finish it by that name first.")
-        ty, working = self.mlir_dtype, reduction.working_type(op, self.mlir_dtype)
-        source = self._cast(working, self.is_signed) if working != ty else self
-        result = source._reduce(op, axes, scratch, acc_ilp, target_layout)
-        return result._cast(ty, self.is_signed) if working != ty else result
-
-    def _reduce(
-        self, op: Any, axes: tuple[int, ...], scratch: Value | None, chains: int | None, target: FragmentedLayout | None
-    ) -> Self:
-        shape = tuple(size for dim, size in enumerate(self.shape) if dim not in axes)
-        combine = reduction.combiner(op, self.mlir_dtype, self.is_signed)
-        if self.digits.is_uniform:
-            count = math.prod(self.shape[dim] for dim in axes)
-            total = reduction.repeat(self.registers.flat[0], count, combine)
-            return self.splat(total, shape, target, is_signed=self.is_signed)
-        left = None if target is None else bind(target, shape)
-        if left is not None and left.unreduced_operation not in (None, op):
-            raise ValueError(f"target_layout holds an unfinished {left.unreduced_operation!r}, but this is {op!r}.")
-        try:
-            plan = plan_reduce(self.digits, axes, left.partial_mask if left else 0, op if isinstance(op, str) else None)
-        except Straddle:
-            regular = coalesced_layout(self.shape, types.bitwidth(self.mlir_dtype))
-            return self.to_layout(regular, scratch=scratch)._reduce(op, axes, scratch, chains, target)
-        slots = reduction.run(plan, self.slots(), combine, scratch, chains)
-        result = self.from_slots(slots, shape, plan.result, self.is_signed)
-        return result.to_layout(target or self._reduced_layout(axes), scratch=scratch)
-
-    def _reduced_layout(self, axes: tuple[int, ...]) -> FragmentedLayout:
-        if len(axes) == len(self.shape):
-            return WGSplatFragLayout(())
-        leading = len(self.shape) - self.layout.rank
-        return self.layout.reduce([axis - leading for axis in axes if axis >= leading])

@@ -8,36 +8,70 @@ import numpy as np
 
 from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value, arith
-from mgpu.lang.scalars import convert
-from mgpu.lang.threads import thread_idx
-from mgpu.lang.trace import launch_shape
-from mgpu.layouts.digits import WARPGROUP_SIZE, Table
+from mgpu.lang import groups
+from mgpu.lang.array.slots import Slots
+from mgpu.lang.scalars import all_of, convert, unwrap
+from mgpu.layouts.digits import Layout, Table, mixed_radix
 from mgpu.layouts.exchange import Select, SelectTree
+from mgpu.layouts.groups import WARPGROUP, ThreadGroup
 
 
 def thread_in_warpgroup() -> Any:
-    """Returns the index by which layouts know this thread, as i32."""
-    threads = launch_shape().threads
-    if threads % WARPGROUP_SIZE:
-        raise ValueError(
-            f"A FragmentedArray is spread over a warpgroup of {WARPGROUP_SIZE} threads, and the block has {threads}. "
-            f"Make the block a multiple of {WARPGROUP_SIZE} threads."
-        )
-    return thread_idx() & (WARPGROUP_SIZE - 1)
+    """Returns the index by which a warpgroup's layouts know this thread, as i32."""
+    groups.check_fits(WARPGROUP)
+    return groups.rank_in(WARPGROUP)
 
 
-def has_bits(mask: int) -> Any:
-    """Returns whether this thread's index has any bit of `mask` set."""
-    return (thread_in_warpgroup() & mask) != 0
+def has_bits(mask: int, group: ThreadGroup) -> Any:
+    """Returns whether this thread's number in the group has any bit of `mask` set."""
+    return (groups.rank_in(group) & mask) != 0
 
 
-def per_thread(table: Table, ty: Type) -> Any:
-    """Returns `table[thread]` as an integer of type `ty`: a sum of bit fields where it is one, else a lookup."""
-    steps = [int(table[1 << bit] - table[0]) for bit in range(len(table).bit_length() - 1)]
+def holds(flags: Table, group: ThreadGroup) -> Any:
+    """Returns `flags[thread]` in the group's threads."""
+    ranks = np.arange(len(flags))
+    varying = int(np.bitwise_or.reduce(ranks[flags]))
+    if np.array_equal(flags, ranks & ~varying == 0):
+        return ~has_bits((1 << (len(flags) - 1).bit_length()) - 1 & ~varying, group)
+    return groups.is_among(groups.rank_in(group), ranks[flags])
+
+
+def presence(layout: Layout, first_only: bool = False) -> Slots | None:
+    """Returns whether each of this thread's slots holds an element, or None if all do in every thread of the block.
+
+    With `first_only`, one replica of each element counts.
+    """
+    groups.check_fits(layout.threads)
+    is_member, held = groups.membership(layout.threads), np.ones((1, 1), bool)
+    if first_only or not layout.has_digits:
+        held = layout.first_holders if first_only else layout.table >= 0
+    if is_member is None and held.all():
+        return None
+    columns, which = np.unique(held, axis=1, return_inverse=True)
+    flags = [all_of(is_member, None if x.all() else holds(x, layout.threads)) for x in columns.T]
+    values = [types.c(1, types.integer(1)) if flag is None else unwrap(flag) for flag in flags]
+    return Slots(values).picked(np.broadcast_to(which.ravel(), layout.slots).tolist())
+
+
+def both(first: Slots | None, second: Slots | None, count: int) -> Slots | None:
+    """Returns the conjunction of two masks of `count` slots. Slots that share a value in each still share one."""
+    if first is None or second is None:
+        return first or second
+    conjoin = functools.cache(arith.andi)
+    return Slots(conjoin(unwrap(first.element(slot)), unwrap(second.element(slot))) for slot in range(count))
+
+
+def per_thread(table: Table, ty: Type, group: ThreadGroup = WARPGROUP) -> Any:
+    """Returns `table[thread]` as an integer of type `ty`: a sum of digits where it is one, else a lookup."""
+    thread = convert(groups.rank_in(group), ty)
+    if len(table).bit_count() > 1 and (digits := mixed_radix(table)) is not None:
+        coordinates = split_index(thread, [size for size, _ in reversed(digits)])
+        terms = [x * stride for x, (_, stride) in zip(reversed(coordinates), digits, strict=True) if stride]
+        return sum(terms, convert(int(table[0]), ty))
+    steps = [int(table[1 << bit] - table[0]) for bit in range((len(table) - 1).bit_length())]
     bits = np.arange(len(table))[:, None] >> np.arange(len(steps)) & 1
-    thread = convert(thread_in_warpgroup(), ty)
     terms = [(thread >> low & (1 << count) - 1) * steps[low] for low, count in _fields(steps)]
-    return functools.reduce(lambda x, y: x + y, terms, convert(_look_up(table - bits @ steps, ty), ty))
+    return sum(terms, convert(_look_up(table - bits @ np.array(steps, int), ty, group), ty))
 
 
 def _fields(steps: Sequence[int]) -> list[list[int]]:
@@ -51,14 +85,14 @@ def _fields(steps: Sequence[int]) -> list[list[int]]:
     return fields
 
 
-def _look_up(table: Table, ty: Type) -> Value:
+def _look_up(table: Table, ty: Type, group: ThreadGroup) -> Value:
     constants, choices = np.unique(table, return_inverse=True)
     values = [types.c(int(constant), ty) for constant in constants]
     tree = SelectTree(len(values))
     result = tree.choose(choices)
     for step in tree.steps:
         assert isinstance(step, Select)
-        values.append(arith.select(has_bits(1 << step.bit), values[step.if_set], values[step.if_clear]))
+        values.append(arith.select(has_bits(1 << step.bit, group), values[step.if_set], values[step.if_clear]))
     return values[result]
 
 

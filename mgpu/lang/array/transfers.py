@@ -1,23 +1,24 @@
 """A fragmented array's loads and stores."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
 from mgpu.ir import ptx, targets, types
-from mgpu.ir.bindings import Type, Value, ir
+from mgpu.ir.bindings import Type, Value
 from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.array import accesses, addressing, atomics, unreduced
 from mgpu.lang.array.addressing import Addresses, View, view_of
-from mgpu.lang.array.core import ArrayCore, bind
+from mgpu.lang.array.core import ArrayCore, bind, default_layout
+from mgpu.lang.array.reducing import Reducing
 from mgpu.lang.array.shaping import Shaping
 from mgpu.lang.array.slots import Slots, words_of
-from mgpu.lang.array.thread_values import has_bits
+from mgpu.lang.array.thread_values import both, presence
 from mgpu.lang.clusters import get_cluster_ref
 from mgpu.lang.scalars import condition, unwrap
 from mgpu.layouts.digits import FragmentedLayout, Layout, Shape
-from mgpu.layouts.flat import WIDEST_ACCESS_BITS, WGStridedFragLayout, coalesced_layout
+from mgpu.layouts.flat import WIDEST_ACCESS_BITS, WGStridedFragLayout
+from mgpu.layouts.groups import ThreadGroup
 from mgpu.layouts.named import WGMMA_LAYOUT
 from mgpu.layouts.transfer import TransferPlan, TransferPlanDerivationError, plan_transfer
 
@@ -26,7 +27,7 @@ _TOLERATED_CONFLICT = 2
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Transfer:
-    """The part of a reference that an array of some layout moves to or from."""
+    """The part of a reference that an array of some layout moves to or from. `mask` also leaves out idle threads."""
 
     view: View
     layout: Layout
@@ -60,6 +61,7 @@ def describe_transfer(view: View, shape: Shape, layout: FragmentedLayout, mask: 
         mask = _spread(mask if isinstance(mask, ArrayCore) else Shaping.splat(condition(mask), ()), shape, layout)
         if mask.element_type != types.integer(1):
             raise TypeError(f"A mask holds bools, not {mask.element_type}. Compare it with something, as in x != 0.")
+    mask = both(mask, presence(digits), digits.slots)
     if rows is None:
         return Transfer(view, digits, mask, None)
     indices = _spread(_checked_rows(rows)._cast(types.integer(32 if view.memory.shared else 64), True), shape, layout)
@@ -103,7 +105,7 @@ def _stored_type(element: Type) -> Type:
     return types.integer(8) if element == types.integer(1) else element
 
 
-class Transfers(Shaping):
+class Transfers(Reducing):
     """Loads and stores, for any layout.
 
     All take these options. `mask` is a bool scalar, or an array of bools over the leading dimensions or all of them:
@@ -147,7 +149,7 @@ class Transfers(Shaping):
             raise ValueError(f"Memory holds any elements, which {layout} cannot. Load in another layout.")
         is_signed = False if stored != element else is_signed
         transfer = describe_transfer(view, shape, layout, mask, rows)
-        filler = None if mask is None else fill_slots(cls, fill, element, is_signed, shape, layout)
+        filler = None if transfer.mask is None else fill_slots(cls, fill, element, is_signed, shape, layout)
         plan, addresses = transfer.plan(optimized, matrices=addressing.load_matrices(), stagger=True)
         vectors = accesses.load(plan, addresses, stored, transfer.mask, filler)
         slots = Slots(vectors, [slot for access in plan.accesses for slot in access.slots])
@@ -160,11 +162,15 @@ class Transfers(Shaping):
         return cls.load_tiled(ref, swizzle, layout=layout, tiling_rank=0, **options)
 
     @classmethod
-    def load_strided(cls, ref: Value, *, vec_size: int | None = None, **options: Any) -> Self:
-        """Loads in a strided layout, or a coalesced one if 128 threads cannot share the elements evenly."""
+    def load_strided(
+        cls, ref: Value, *, vec_size: int | None = None, threads: ThreadGroup | None = None, **options: Any
+    ) -> Self:
+        """Loads in a strided layout, or a coalesced one if `threads` are given or 128 do not divide the elements."""
+        if vec_size is not None and threads is not None:
+            raise ValueError("`vec_size` is for a warpgroup. For other threads, pass load_untiled a layout.")
         element = ref_type(ref).element_type
         shape = gathered_shape(view_of(ref), options.get("rows"))
-        layout = default_layout(shape, element) if vec_size is None else WGStridedFragLayout(shape, vec_size)
+        layout = default_layout(shape, element, threads) if vec_size is None else WGStridedFragLayout(shape, vec_size)
         return cls.load_untiled(ref, layout=layout, **{"optimized": False, **options})
 
     def _transfer_to(self, view: View, element: Type, mask: Any, rows: Any) -> tuple[Transfer, Slots]:
@@ -174,7 +180,7 @@ class Transfers(Shaping):
         array = self if _stored_type(element) == element else self._cast(_stored_type(element), False)
         if self.digits.is_uniform:
             is_whole = isinstance(mask, ArrayCore) and mask.shape == self.shape and not mask.digits.is_uniform
-            array = array.to_layout(mask.layout if is_whole else default_layout(self.shape, element))
+            array = array.to_layout(mask.layout) if is_whole else array._spelt_out()
         return describe_transfer(view, self.shape, array.layout, mask, rows), array.slots()
 
     def store_tiled(
@@ -193,7 +199,7 @@ class Transfers(Shaping):
 
     def _store(self, view: View, element: Type, optimized: bool, atomic: str | None, mask: Any, rows: Any) -> None:
         transfer, slots = self._transfer_to(view, element, mask, rows)
-        replicas, optimized = transfer.layout.replica_mask, optimized and not self.digits.is_uniform
+        replicas, optimized = transfer.layout.has_replicas, optimized and not self.digits.is_uniform
         if atomic is not None:
             write = atomics.atomic_writer(atomic, self.mlir_dtype, self.is_signed)
             _store_once(transfer, slots, write, optimized, WIDEST_ACCESS_BITS)
@@ -201,7 +207,7 @@ class Transfers(Shaping):
         matrices = () if replicas else addressing.store_matrices()
         plan, addresses = transfer.plan(optimized, matrices=matrices, stagger=True)
         vectors = [slots.take(access.slots) for access in plan.accesses]
-        accesses.store(plan, addresses, vectors, accesses.plain_writer(bool(replicas)), transfer.mask)
+        accesses.store(plan, addresses, vectors, accesses.plain_writer(replicas), transfer.mask)
 
     def store_untiled(self, ref: Value, *, swizzle: int = 16, **options: Any) -> None:
         """Stores to a reference of the array's own shape. `options` are those of `store_tiled`."""
@@ -245,15 +251,9 @@ class Transfers(Shaping):
 
 def _store_once(transfer: Transfer, slots: Slots, write: accesses.Writer, optimized: bool, widest_bits: int) -> None:
     """Stores from the first of each element's replicas."""
-    plan, addresses = transfer.plan(optimized, stagger=True, widest_bits=widest_bits)
-    replicas = transfer.layout.replica_mask
+    layout = transfer.layout
+    plan, addresses = transfer.plan(optimized, stagger=layout.has_digits, widest_bits=widest_bits)
     vectors = [slots.take(access.slots) for access in plan.accesses]
-    accesses.store(plan, addresses, vectors, write, transfer.mask, ~has_bits(replicas) if replicas else None)
-
-
-def default_layout(shape: Shape, element: Type) -> FragmentedLayout:
-    """Returns the layout that an array gets when nothing asks for another."""
-    if not math.prod(shape):
-        raise ValueError(f"An array in registers cannot be empty, and this has shape {shape}. Skip the operation.")
-    strided = WGStridedFragLayout.from_shaped_type(ir.MemRefType.get(shape, element)) if shape else None
-    return strided or coalesced_layout(shape, types.bitwidth(element))
+    accesses.store(
+        plan, addresses, vectors, write, both(transfer.mask, presence(layout, first_only=True), layout.slots)
+    )

@@ -8,8 +8,8 @@ _NON_DECREASING = frozenset({"exp", "exp2", "tanh", "erf", "round", "round_even"
 _DISTRIBUTES_OVER = {
     "add": frozenset({"add", "sub", "neg"}),
     "prod": frozenset({"mul", "truediv"}),
-    "max": _NON_DECREASING | {"max"},
-    "min": _NON_DECREASING | {"min"},
+    "max": _NON_DECREASING | {"max", "fmax"},
+    "min": _NON_DECREASING | {"min", "fmin"},
     **{name: frozenset({name}) for name in ("and", "or", "xor")},
 }
 _NEUTRAL = {"add": 0, "prod": 1, "xor": 0}  # The others may count a value any number of times.

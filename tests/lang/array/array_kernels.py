@@ -14,6 +14,20 @@ def run(body, inputs, out, scratch=(), inout=()):
     return jax.tree.map(np.asarray, kernel(*inputs, *inout))
 
 
+def build_block(body, inputs, out, scratch=(), threads=128):
+    return mgpu.as_gpu_kernel(lambda ctx, *refs: body(*refs), (1, 1, 1), (threads, 1, 1), tuple(inputs), out, scratch)
+
+
+def run_block(body, inputs, out, scratch=(), threads=128):
+    """As `run`, in a block of any size. The simulator must find no hazard."""
+    kernel = build_block(body, inputs, out, scratch, threads)
+    if jax.default_backend() != "cpu":
+        return jax.tree.map(np.asarray, kernel(*inputs))
+    report = mgpu.sim.check(kernel, *inputs, schedules=2)
+    assert not report.findings, str(report)
+    return jax.tree.map(np.asarray, report.outputs)
+
+
 def load(ref, like, layout=None, **options):
     signed = mgpu.is_signed(like.dtype)
     if layout is None:

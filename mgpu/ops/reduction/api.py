@@ -1,0 +1,84 @@
+"""`mgpu.ops.reduce`."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+import mgpu
+from mgpu.ops.reduction import kernel
+from mgpu.ops.reduction.kernel import Pass
+from mgpu.ops.reduction.tiling import Tuning, choose_tiling
+
+# Each operation, and the one that joins its partial results.
+_JOINED_BY = {
+    **{op: op for op in ("sum", "prod", "max", "min", "and", "or", "xor")},
+    "abssum": "sum",
+    "absmax": "max",
+}
+_NEED_AN_ELEMENT = ("max", "min", "absmax")
+
+
+def reduce(
+    x: Any,
+    op: str,
+    axis: int | Sequence[int] | None = None,
+    *,
+    nan_propagate: bool = True,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """Reduces one axis of an array, several, or with None all. The result has the array's dtype.
+
+    `op` is "sum", "prod", "max", "min", "abssum", "absmax", "and", "or" or "xor". Floats narrower than 32 bits are
+    summed and multiplied in f32, and integers wrap. Without `nan_propagate`, a number beats NaN in a maximum or a
+    minimum. The same input always gives the same bits.
+    """
+    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+        raise TypeError(f"reduce takes an array, and got a {type(x).__name__}. Use jnp.asarray.")
+    if op not in _JOINED_BY:
+        raise ValueError(f"`op` is one of {', '.join(_JOINED_BY)}, and not {op!r}.")
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
+    if jnp.issubdtype(dtype, jnp.complexfloating) or jax.dtypes.itemsize_bits(dtype) < 8:
+        raise TypeError(f"reduce takes bools, and integers and real floats of 8 bits or more, not {dtype}. Convert it.")
+    if mgpu.is_signed(dtype) is None if op in ("and", "or", "xor") else dtype == np.bool_ and op.endswith("sum"):
+        raise TypeError(f"{op!r} is not defined on {dtype}. Convert the array to an integer type.")
+    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if op in _NEED_AN_ELEMENT and any(x.shape[dim] == 0 for dim in axes):
+        raise ValueError(f"{op!r} has no value for no elements, and an axis {axes} of shape {x.shape} is empty.")
+    result: jax.Array = _reduce(x, op, axes, bool(nan_propagate), tuning or Tuning(), mgpu.current_target())
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def _reduce(x: jax.Array, op: str, axes: tuple[int, ...], nan_propagate: bool, tuning: Tuning, target: Any) -> Any:
+    kept = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
+    if not math.prod(kept):
+        return jnp.empty(kept, x.dtype)
+    # The kernel takes one run of neighbouring axes at a time, the longest first.
+    dims = [dim for dim, size in enumerate(x.shape) if size != 1]
+    groups = [(is_reduced, list(run)) for is_reduced, run in itertools.groupby(dims, axes.__contains__)]
+    sizes = [math.prod(x.shape[dim] for dim in run) for _, run in groups] + [1]
+    runs = [number for number, (is_reduced, _) in enumerate(groups) if is_reduced] or [len(groups)]
+    runs.sort(key=lambda run: (sizes[run] > 0, -sizes[run]))
+
+    is_rounded = mgpu.is_signed(x.dtype) is None and x.dtype.itemsize < (2 if op in _NEED_AN_ELEMENT else 4)
+    dtype, accumulator = x.dtype, np.dtype(np.float32) if is_rounded else x.dtype
+    while runs:
+        shape = (math.prod(sizes[: runs[0]]), sizes[runs[0]], math.prod(sizes[runs[0] + 1 :]))
+        if not shape[0] * shape[2]:  # Another of the reduced runs is empty too.
+            shape, runs = (math.prod(kept), 0, 1), runs[:1]
+        tiling = choose_tiling(shape, 8 * x.dtype.itemsize, tuning, target.multiprocessors)
+        sizes[runs[0]] = tiling.splits
+        runs = runs if tiling.splits > 1 else runs[1:]
+        work = Pass(op, nan_propagate, x.dtype, accumulator, accumulator if runs else dtype)
+        x, op = kernel.build(shape, work, tiling)(x.reshape(shape)), _JOINED_BY[op]
+        if tiling.splits > 1:
+            tuning = dataclasses.replace(tuning, least_steps=4 * tuning.least_steps)
+    return x.reshape(kept)

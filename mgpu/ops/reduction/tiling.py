@@ -1,0 +1,71 @@
+"""How the threads and blocks of a reduction share an array of shape (outer, n, inner), whose middle axis goes."""
+
+import dataclasses
+import math
+
+import mgpu
+from mgpu.layouts import Axis, Digit, Layout
+
+Triple = tuple[int, int, int]
+
+_VECTOR_BITS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """The choices that only speed depends on. All are powers of two."""
+
+    threads: int = 256
+    # The vectors that each thread loads before it uses the first.
+    depth: int = 4
+    # The threads that lie side by side along `inner`.
+    width: int = 32
+    # Too few blocks for this many on each multiprocessor share out the axis, and a second launch joins their results.
+    blocks_per_multiprocessor: int = 32
+    # The fewest tiles that are worth a block of their own.
+    least_steps: int = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A block's tile, the number of tiles along each axis, and the number of blocks that share the middle one."""
+
+    layout: Layout
+    counts: Triple
+    splits: int
+
+
+def _power_of_two_from(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def choose_tiling(shape: Triple, element_bits: int, tuning: Tuning, multiprocessors: int) -> Tiling:
+    """Deals out threads and then loads: along rows first, but no more threads to a result than keep them all busy."""
+    minor = 2 if shape[2] > 1 else 1
+    is_one_run = math.prod(shape[:minor]) == 1
+    longest = _VECTOR_BITS // element_bits
+    vector = min(longest, _power_of_two_from(shape[minor])) if is_one_run else math.gcd(shape[minor] or 1, longest)
+    vectors = [vector if dim == minor else 1 for dim in range(3)]
+    outer, n, inner = (_power_of_two_from(size) // length for size, length in zip(shape, vectors, strict=True))
+    depth = tuning.depth * min(4, longest // vector)
+
+    across = min(inner, tuning.width, tuning.threads)
+    along = min(tuning.threads // across, n, max(n // depth, mgpu.WARP_SIZE // across, 1))
+    across = min(inner, tuning.threads // along)
+    threads = (min(outer, tuning.threads // (along * across)), along, across)
+    loads = [1, 1, 1]
+    for dim, size in ((1, n), (2, inner), (0, outer)):
+        loads[dim] = min(size // threads[dim], depth // math.prod(loads))
+
+    tile = tuple(math.prod(sizes) for sizes in zip(vectors, threads, loads, strict=True))
+    digits, stride = [], 1
+    for dim in (2, 1, 0):
+        for axis, sizes in ((Axis.ELEMENT, vectors), (Axis.THREAD, threads), (Axis.REGISTER, loads)):
+            digits.append(Digit(sizes[dim], axis, stride))
+            stride *= sizes[dim]
+    down, steps, side = map(mgpu.ceil_div, shape, tile)
+    wanted = multiprocessors * tuning.blocks_per_multiprocessor // (down * side)
+    splits = max(1, min(wanted, steps // tuning.least_steps))
+    return Tiling(
+        Layout(tile, tuple(digits), threads=mgpu.ThreadGroup(math.prod(threads))), (down, steps, side), splits
+    )
