@@ -21,6 +21,10 @@ from mgpu.lang.cp_async import await_cp_async, cp_async
 from mgpu.lang.cta_barriers import CtaBarrier, CtaBarrierRef
 from mgpu.lang.dependent_launch import griddepcontrol_launch_dependents, griddepcontrol_wait
 from mgpu.lang.divisibility import is_known_divisible
+from mgpu.lang.gemm.accumulators import GemmAccumulator
+from mgpu.lang.gemm.api import GemmScratch, gemm
+from mgpu.lang.gemm.operands import GemmOperand
+from mgpu.lang.grid_barrier import GridBarrier, GridBarrierRef
 from mgpu.lang.groups import group_barrier, in_group
 from mgpu.lang.indexing import DynamicSlice, ds, tile_shape
 from mgpu.lang.inline_ptx import inline_ptx
@@ -133,6 +137,11 @@ __all__ = [
     "ForResult",
     "FragmentedArray",
     "FragmentedLayout",
+    "GemmAccumulator",
+    "GemmOperand",
+    "GemmScratch",
+    "GridBarrier",
+    "GridBarrierRef",
     "LaunchContext",
     "LoweringSemantics",
     "MMALayouts",
@@ -192,6 +201,7 @@ __all__ = [
     "dtype_to_ir_type",
     "explain",
     "fori",
+    "gemm",
     "get_cluster_ref",
     "globaltimer",
     "griddepcontrol_launch_dependents",

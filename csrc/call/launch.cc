@@ -126,6 +126,7 @@ Launch DecodeLaunch(std::span<const int64_t> words) {
   launch.tensor_maps.resize(in.Next<size_t>("tensor map count", 0, kMaxParameters));
   for (TensorMap& map : launch.tensor_maps) map = ReadTensorMap(in, launch.buffers);
   if (version >= 2) launch.uses_pdl = in.Next<bool>("dependent launch flag", 0, 1);
+  if (version >= 3) launch.is_cooperative = in.Next<bool>("cooperative launch flag", 0, 1);
   if (!in.AtEnd()) Refuse("words are left over at its end");
   return launch;
 }

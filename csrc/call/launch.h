@@ -11,7 +11,7 @@
 
 namespace mgpu::call {
 
-inline constexpr int64_t kFormatVersion = 2;  // The newest. Every earlier one is read too.
+inline constexpr int64_t kFormatVersion = 3;  // The newest. Every earlier one is read too.
 
 // A call that is malformed, or that comes from an unknown version of mgpu. The message is meant for the user.
 struct InvalidCall : std::runtime_error {
@@ -61,6 +61,7 @@ struct Launch {
   std::vector<Buffer> buffers;
   std::vector<TensorMap> tensor_maps;
   bool uses_pdl = false;  // It may start before the previous kernel in its stream has ended.
+  bool is_cooperative = false;  // All of its blocks run at once, or it is refused.
 };
 
 // The views live as long as what they were read from.

@@ -34,7 +34,7 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
-inline constexpr int kLaunchProgrammaticStreamSerialization = 6;
+inline constexpr int kLaunchCooperative = 2, kLaunchProgrammaticStreamSerialization = 6;
 inline constexpr int kDeviceCapabilityMajor = 75, kDeviceCapabilityMinor = 76;
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8, kFunctionNonPortableClusterSize = 14;
 inline constexpr int kCaptureModeRelaxed = 2;

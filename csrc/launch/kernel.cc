@@ -78,8 +78,8 @@ void Code::CheckDevice() const {
   Check(Cuda().DeviceGetAttribute(&major, kDeviceCapabilityMajor, device), "query the GPU");
   Check(Cuda().DeviceGetAttribute(&minor, kDeviceCapabilityMinor, device), "query the GPU");
   const auto own = static_cast<uint32_t>(10 * major + minor);
-  // From Hopper on, mgpu's targets carry the suffix `a`, and run on one architecture alone.
-  if (own == capability_ || (own < 90 && own / 10 == capability_ / 10 && own > capability_)) return;
+  // The targets from sm_90a to sm_103a run on one architecture alone. The others serve their generation.
+  if (own == capability_ || ((own < 90 || own >= 120) && own / 10 == capability_ / 10 && own > capability_)) return;
   throw std::runtime_error("It was built for sm_" + std::to_string(capability_) + ", and this GPU is sm_" +
                            std::to_string(own) +
                            ". Build it for this GPU (see mgpu.target and MGPU_TARGET), or set JAX_PLATFORMS=cpu to "
@@ -129,8 +129,9 @@ void Kernel::Enqueue(std::span<void*> buffers, Context context, Stream stream) c
     parameters.push_back(&maps[i]);
   }
   // The cubin itself states the cluster's shape.
-  const LaunchAttribute overlap{kLaunchProgrammaticStreamSerialization, 1, {}};
-  const LaunchConfig config{launch.grid, launch.block, launch.shared_bytes, stream, &overlap, launch.uses_pdl};
+  const LaunchAttribute mode{launch.is_cooperative ? kLaunchCooperative : kLaunchProgrammaticStreamSerialization, 1, {}};
+  const LaunchConfig config{
+      launch.grid, launch.block, launch.shared_bytes, stream, &mode, launch.is_cooperative || launch.uses_pdl};
   Check(Cuda().LaunchKernelEx(&config, code->In(context), parameters.data(), nullptr), "launch it");
 }
 

@@ -110,6 +110,10 @@ class CompiledKernel:
         """The binary that the GPU runs."""
         return self._assembled().cubin
 
+    def cubin_for(self, target: Target) -> bytes:
+        """Returns the binary of the same PTX for its own target or a later one."""
+        return self.cubin if target.name == self.target else assembler.assemble(self.ptx, target).cubin
+
     @property
     def sass(self) -> str:
         """The binary's disassembly."""

@@ -102,6 +102,7 @@ class Program:
     inference: Inference | None = None
     uses_pdl: bool = False
     batch: Batch | None = None
+    is_cooperative: bool = False
 
     @property
     def function(self) -> Operation:

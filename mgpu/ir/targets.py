@@ -14,19 +14,43 @@ class Target:
     multiprocessors: int
     shared_memory_bytes: int
     features: frozenset[str]
+    # The most that one multiprocessor runs at once.
+    resident_threads: int = 2048
+    resident_blocks: int = 32
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether its binaries run on the later GPUs of its generation, and its PTX on every later GPU."""
+        return not self.name.endswith("a")
 
 
-_AMPERE = frozenset({"cp.async", "mbarrier", "redux", "bf16"})
-_HOPPER = _AMPERE | {"tma", "clusters", "stmatrix", "setmaxnreg", "elect", "fp8", "bf16 arithmetic", "vector atomics"}
+# "wide mma" is mma.sync on tf32 and f64, and its full depth on the other types.
+_AMPERE = frozenset({"cp.async", "mbarrier", "redux", "bf16", "wide mma"})
+# What later GPUs keep of Hopper. The rest is only in targets whose name ends in `a`.
+_SINCE_HOPPER = _AMPERE | {
+    "tma",
+    "clusters",
+    "stmatrix",
+    "elect",
+    "fp8",
+    "bf16 arithmetic",
+    "vector atomics",
+    "f64 m16",
+}
+_HOPPER = _SINCE_HOPPER | {"setmaxnreg"}
 _BLACKWELL = _HOPPER | {"tcgen05", "tma gather", "cluster launch control", "fp4", "8-bit ldmatrix", "redux f32"}
 
 TARGETS = {
     target.name: target
     for target in (
+        Target("sm_75", (7, 5), 72, 64 * 1024, frozenset(), 1024, 16),
         Target("sm_80", (8, 0), 108, 163 * 1024, _AMPERE),
+        Target("sm_86", (8, 6), 84, 99 * 1024, _AMPERE, 1536, 16),
+        Target("sm_89", (8, 9), 142, 99 * 1024, _AMPERE | {"fp8"}, 1536, 24),
         Target("sm_90a", (9, 0), 132, 227 * 1024, _HOPPER | {"wgmma"}),
         Target("sm_100a", (10, 0), 148, 227 * 1024, _BLACKWELL | {"tcgen05 int8"}),
         Target("sm_103a", (10, 3), 148, 227 * 1024, _BLACKWELL | {"tcgen05 load-reduce"}),
+        Target("sm_120", (12, 0), 170, 99 * 1024, _SINCE_HOPPER, 1536, 24),
     )
 }
 

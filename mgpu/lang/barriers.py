@@ -67,6 +67,7 @@ class BarrierRef:
     @staticmethod
     def initialize(barrier_memref: Value, arrival_count: int = 1) -> "BarrierRef":
         """Makes barriers of a row of i64 in shared memory. Synchronise the block before anything uses them."""
+        targets.require("mbarrier", "A Barrier or a Ring", "Use mgpu.CtaBarrier, or the barriers of a thread group.")
         check_count(arrival_count, "A barrier's arrival count")
         (count,) = barrier_memref.type.shape
         phases = Variable(types.c(0, types.integer(32 if count <= 32 else 64))) if count <= _MAX_TRACKED else None

@@ -40,7 +40,7 @@ def cp_async(
 
     It arrives once on `barrier`, or else is one group for `await_cp_async`. `mask`, `fill` and `rows` are as for
     loads; give them in `layout`, or in one of its reductions. Data that is not in aligned runs of 4 bytes or
-    more is copied through registers instead.
+    more is copied through registers instead, as is all data on sm_75.
     """
     source = view_of(src)
     target = view_of(dst, swizzle, ref_type(dst).rank - ref_type(src).rank)
@@ -52,7 +52,8 @@ def await_cp_async(allow_groups: int = 0) -> None:
     """Waits until at most `allow_groups` of the warpgroup's latest `cp.async` copies are unfinished."""
     if not isinstance(allow_groups, int) or allow_groups < 0:
         raise ValueError(f"allow_groups must be a Python integer, 0 or more, and is {allow_groups}.")
-    ptx.emit(f"cp.async.wait_group {allow_groups};")
+    if targets.has("cp.async"):
+        ptx.emit(f"cp.async.wait_group {allow_groups};")
     warpgroup_barrier()
 
 
@@ -82,7 +83,6 @@ def copy_slice(
 
 
 def _element_type(src: Value, dst: Value) -> Type:
-    targets.require("cp.async", "cp.async")
     if types.address_space(ref_type(src)) != types.GLOBAL_SPACE or not is_smem_ref(dst):
         raise ValueError("cp.async copies from global to shared memory only. To copy back, use mgpu.copy_tiled.")
     if src.type.element_type != dst.type.element_type:
@@ -134,7 +134,7 @@ def _copy(
     reading = describe_transfer(source, shape, layout, mask, rows)
     writing = describe_transfer(target, shape, layout, None, None)
     bits = next((bits for bits in _COPY_BITS if _can_copy(reading, writing, bits)), None)
-    if bits is None:
+    if bits is None or not targets.has("cp.async"):
         array = FragmentedArray._load(source, element, layout, is_signed, False, mask, fill, rows)
         array._store(target, element, False, None, None, None)
         return
@@ -169,7 +169,8 @@ def _emit(reading: Transfer, writing: Transfer, bits: int, filler: Slots | None)
 
 def _finish(barrier: Any, arrive: bool) -> None:
     if barrier is None:
-        ptx.emit("cp.async.commit_group;")
+        if targets.has("cp.async"):
+            ptx.emit("cp.async.commit_group;")
         return
     # Each thread holds the phase open until its copies land. Only when all do may the counted arrival come.
     ptx.emit("cp.async.mbarrier.arrive.shared.b64 [$0];", barrier.get_ptr())

@@ -15,6 +15,7 @@ from mgpu.ir.locations import user_locations
 from mgpu.ir.program import Inference, Program
 from mgpu.lang import dependent_launch, threads
 from mgpu.lang.context import LaunchContext
+from mgpu.lang.grid_barrier import check_resident
 from mgpu.lang.reallocation import launch_registers
 from mgpu.lang.scratch import Arena
 from mgpu.lang.spec import KernelSpec, LoweringSemantics
@@ -68,11 +69,11 @@ def trace_kernel(
             _start_together(arena, trace)
             _run_body(spec.body, ctx, *refs[0], *refs[1], *refs[2], scratch)
             inference = lower(ctx, arena)
-            if uses_pdl := spec.uses_pdl and dependent_launch.is_supported():
+            if uses_pdl := spec.uses_pdl and dependent_launch.is_supported() and not trace.is_cooperative:
                 dependent_launch.ensure_wait()
             trace.emit_exit()
             func.ReturnOp([])
-        return Program(
+        program = Program(
             module,
             spec.entry,
             target,
@@ -85,7 +86,11 @@ def trace_kernel(
             launch_registers(function, spec.shape),
             inference,
             uses_pdl,
+            is_cooperative=trace.is_cooperative,
         )
+        if program.is_cooperative:
+            check_resident(program)
+        return program
 
 
 def _start_together(arena: Arena, trace: KernelTrace) -> None:

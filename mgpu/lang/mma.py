@@ -68,6 +68,8 @@ def _operand_names(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray)
             raise ValueError(f"mma accumulates {ty} in {' or '.join(accumulators)}, not {acc.mlir_dtype}.")
         if types.is_float(ty) and ty.width == 8:
             targets.require("fp8", "mma on 8-bit floats", "Convert the operands to f16.")
+        elif name in ("f64", "tf32", "bf16"):
+            targets.require("wide mma", f"mma on {ty}", "mgpu.gemm multiplies it with plain arithmetic.")
         names.append(name)
     if a.mlir_dtype != b.mlir_dtype and (a.mlir_dtype.width, b.mlir_dtype.width) != (8, 8):
         raise ValueError(f"mma cannot multiply {a.mlir_dtype} by {b.mlir_dtype}. Convert one with astype.")
@@ -104,6 +106,14 @@ class _Fragments:
         return operands
 
 
+def _instruction_tiles(operand: str, depth: int) -> tuple[str, int, list[int], list[list[int]]]:
+    """Returns an instruction's shape and depth, where its registers start along K, and its rows in a 16-row tile."""
+    if not targets.has("f64 m16" if operand == "f64" else "wide mma"):  # Half the depth, and for most half the rows.
+        row_groups = [[0, 8]] if operand == "f16" else [[0], [8]]
+        return f"m{8 * len(row_groups[0])}n8k{depth // 2}", depth // 2, [0], row_groups
+    return f"m16n8k{depth}", depth, [0, depth // 2], [[0, 8]]
+
+
 def mma(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray) -> FragmentedArray:
     """Returns `acc + a @ b`, for operands in `MMALayouts`. f32 operands are multiplied as tf32."""
     if any(len(x.shape) != 2 for x in (acc, a, b)) or (*acc.shape, a.shape[1]) != (a.shape[0], *b.shape[::-1]):
@@ -112,10 +122,7 @@ def mma(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray) -> Fragmen
     layouts = _layouts_of(acc, a.mlir_dtype)
     total, lhs, rhs = _Fragments(acc, layouts.acc), _Fragments(a, layouts.lhs), _Fragments(b, layouts.rhs)
     (m_step, n_step), k_step = layouts.acc.base_tile_shape, layouts.lhs.base_tile_shape[1]
-    if d_name == "f64":  # Its one shape on every target is a quarter of the others' tile.
-        shape, k_step, k_parts, row_groups = "m8n8k4", 4, [0], [[0], [8]]
-    else:
-        shape, k_parts, row_groups = f"m16n8k{k_step}", [0, k_step // 2], [[0, 8]]
+    shape, k_step, k_parts, row_groups = _instruction_tiles(a_name, k_step)
     instruction = f"mma.sync.aligned.{shape}.row.col.{d_name}.{a_name}.{b_name}.{d_name}"
     corners = itertools.product(range(0, acc.shape[0], m_step), range(0, acc.shape[1], n_step), row_groups)
     tiles = [([m + row for row in rows], n) for m, n, rows in corners]

@@ -48,6 +48,7 @@ class KernelTrace:
         self.workspaces: list[Workspace] = []
         self.tensor_maps: list[TensorMapSpec] = []
         self.has_tile_ops = False
+        self.is_cooperative = False
         self.awaits_previous_kernel = False
         self._next_barrier = 1 + shape.warpgroups
         self._entry_values: dict[Hashable, Any] = {}

@@ -131,20 +131,30 @@ def _multiply(
 
 
 def wgmma(
-    acc: WGMMAAccumulator, a: FragmentedArray | Value, b: Value, *, swizzle: int = 128, accumulate: Value | bool = True
+    acc: WGMMAAccumulator,
+    a: FragmentedArray | Value,
+    b: Value,
+    *,
+    swizzle: int = 128,
+    accumulate: Value | bool = True,
+    a_swizzle: int | None = None,
 ) -> WGMMAAccumulator:
     """Starts `acc + a @ b` on the warpgroup's tensor cores, and returns the accumulator that will hold it.
 
     `a` is in registers or shared memory, and `b` in shared memory. A transposed operand is a `memref_transpose`
     view. Where `accumulate` is false, the result is `a @ b` alone. Call `wgmma_commit` and `wgmma_wait` before
-    reading the result or overwriting an operand.
+    reading the result or overwriting an operand. `a` has `b`'s swizzle unless `a_swizzle` gives another.
     """
     targets.require("wgmma", "wgmma", "Blackwell has mgpu.tcgen05.mma, and mgpu.mma runs on every target.")
     if launch_shape().threads < 128:
         raise ValueError(f"wgmma takes a warpgroup of 128 threads, and the block has {launch_shape().threads}.")
     if not isinstance(acc, WGMMAAccumulator):
         raise TypeError("`acc` must be a WGMMAAccumulator. Make one with its zero() or from_registers().")
-    lhs = SharedOperand(a, "a", k_axis=1, swizzle=swizzle) if isinstance(a, ir.Value) else _RegisterOperand(a)
+    lhs = (
+        SharedOperand(a, "a", k_axis=1, swizzle=a_swizzle or swizzle)
+        if isinstance(a, ir.Value)
+        else _RegisterOperand(a)
+    )
     rhs = SharedOperand(b, "b", k_axis=0, swizzle=swizzle)
     kind = _kind(lhs.element_type, rhs.element_type, acc.mlir_dtype)
     k_step, k = _K_BYTES // types.bytewidth(lhs.element_type), lhs.k_size

@@ -43,16 +43,21 @@ def _capability(device: Any) -> tuple[int, ...]:
 
 def _own_target(device: Any) -> Target:
     capability = _capability(device)
-    for candidate in TARGETS.values():
-        # A target without the suffix `a` also serves the later GPUs of its generation.
-        if candidate.capability == capability or (
-            candidate.name[-1] != "a" and candidate.capability[0] == capability[0]
-        ):
+    for candidate in reversed(TARGETS.values()):
+        is_earlier = candidate.capability[0] == capability[0] and candidate.capability < capability
+        if candidate.capability == capability or (candidate.is_portable and is_earlier):
             return candidate
     raise NotImplementedError(
         f"mgpu has no target for the {device.device_kind} (compute capability {device.compute_capability}); it knows "
         f"{', '.join(TARGETS)}. Set JAX_PLATFORMS=cpu to run kernels in the simulator."
     )
+
+
+def assembled_for(built_for: Target) -> Target:
+    """Returns the target to assemble a kernel's PTX for: the GPU's own, if the kernel is for an earlier generation."""
+    device = gpu_in_use()
+    is_earlier = device is not None and built_for.capability[0] < _capability(device)[0]
+    return _own_target(device) if built_for.is_portable and is_earlier else built_for
 
 
 def current_target() -> Target:

@@ -10,7 +10,7 @@ import numpy as np
 from mgpu.ir import types
 from mgpu.ir.program import Program, TensorMapSpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # In the order of the driver's CUtensorMapDataType.
 _TENSOR_TYPES = (
@@ -46,7 +46,8 @@ def encode_launch(program: Program, buffers: Sequence[Buffer]) -> np.ndarray[Any
     """Returns the words of the custom call's `launch` attribute."""
     major, minor = program.target.capability
     # The oldest version that can describe the launch, which the most releases read.
-    version, last_words = (FORMAT_VERSION, [1]) if program.uses_pdl else (1, [])
+    version = FORMAT_VERSION if program.is_cooperative else 2 if program.uses_pdl else 1
+    last_words = [program.uses_pdl, program.is_cooperative][: version - 1]
     words = [version, 10 * major + minor, *program.launch_grid, *program.block, *program.cluster, program.smem_bytes]
     words.append(len(buffers))
     for buffer in buffers:

@@ -1,5 +1,6 @@
 """The JAX primitive that launches a kernel, and its rules."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from mgpu.compiler import dumps
-from mgpu.runtime import native, payload
+from mgpu.runtime import devices, native, payload
 from mgpu.runtime.batching import batch_rule
 from mgpu.runtime.payload import Role
 from mgpu.runtime.traced import TracedKernel
@@ -64,8 +65,11 @@ def _lower(platform: str, ctx: Any, *operands: Any, kernel: TracedKernel) -> Any
         operand_output_aliases={operand: result for result, operand in enumerate(in_outs)},
         has_side_effect=_has_no_outputs(kernel),
     )
-    code = compiled.ptx.encode() if platform == "cpu" else compiled.cubin
-    launch = payload.encode_launch(kernel.program, kernel.buffers + kernel.hidden_buffers)
+    program = kernel.program
+    if platform != "cpu" and not ctx.module_context.lowering_parameters.for_export:
+        program = dataclasses.replace(program, target=devices.assembled_for(program.target))
+    code = compiled.ptx.encode() if platform == "cpu" else compiled.cubin_for(program.target)
+    launch = payload.encode_launch(program, kernel.buffers + kernel.hidden_buffers)
     hidden = [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in kernel.hidden_buffers]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, *hidden])
     return custom_call(ctx, *operands, launch=launch, entry=compiled.name, code=code)[: len(kernel.results)]

@@ -14,6 +14,7 @@ from mgpu.ir import types
 from mgpu.ir.program import TENSOR_MAP_BYTES, BatchAxis, Program
 from mgpu.ir.targets import Target
 from mgpu.lang.addresses import GLOBAL_ALIGNMENT_BYTES
+from mgpu.lang.grid_barrier import check_resident
 from mgpu.lang.kernel import KernelSpec
 from mgpu.lang.scalars import round_up
 from mgpu.runtime.payload import Buffer, Role
@@ -65,7 +66,10 @@ class TracedKernel:
     def compiled(self) -> CompiledKernel:
         """Compiles the kernel, on the first call."""
         if self._compiled is None:
-            self._compiled = CompiledKernel(self.program)
+            compiled = CompiledKernel(self.program)
+            if self.program.is_cooperative:
+                check_resident(self.program, compiled.resources.registers)
+            self._compiled = compiled
         return self._compiled
 
 

@@ -14,12 +14,13 @@ constexpr u64 kFutileWakeups = 1 << 14;
 
 struct Device {
   int architecture;
-  u32 multiprocessors, shared_bytes;
+  u32 multiprocessors, shared_bytes, resident_threads = 2048, resident_blocks = 32;
 };
 
 Device device_for(int architecture) {
-  constexpr Device kDevices[] = {
-      {120, 170, 99 << 10}, {100, 148, 227 << 10}, {90, 132, 227 << 10}, {0, 108, 163 << 10}};
+  constexpr Device kDevices[] = {{120, 170, 99 << 10, 1536, 24}, {100, 148, 227 << 10},        {90, 132, 227 << 10},
+                                 {89, 142, 99 << 10, 1536, 24},  {86, 84, 99 << 10, 1536, 16}, {80, 108, 163 << 10},
+                                 {75, 72, 64 << 10, 1024, 16},   {0, 108, 163 << 10}};
   return *std::ranges::find_if(kDevices,
                                [&](const Device& device) { return std::max(architecture, 0) >= device.architecture; });
 }
@@ -147,8 +148,11 @@ void Grid::record_failure(u64 cluster, std::exception_ptr failure) {
 // Registers are left out, because only ptxas knows how many a kernel takes.
 u64 Grid::resident_clusters() const {
   u64 shared = program.dynamic_shared_start + shape.dynamic_shared_bytes;
-  u64 by_memory = (device_for(program.architecture).shared_bytes + kSharedStart) / shared;
-  u64 blocks = std::min({u64{32}, 2048 / round_up(shape.block.count(), kLanes), by_memory});
+  Device device = device_for(program.architecture);
+  u64 unused = program.architecture == 75 ? kSharedStart : 0;  // Turing's driver keeps none for itself.
+  u64 by_memory = (device.shared_bytes + kSharedStart - unused) / std::max<u64>(shared - unused, 1);
+  u64 by_threads = device.resident_threads / round_up(shape.block.count(), kLanes);
+  u64 blocks = std::min({u64{device.resident_blocks}, by_threads, by_memory});
   return multiprocessors * blocks / shape.cluster.count();
 }
 

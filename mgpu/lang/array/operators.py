@@ -13,7 +13,7 @@ from mgpu.lang.array.slots import from_words, resize_integer, words_of
 Builder = Callable[[Value, Value], Value]
 
 _REPEATS = {
-    **dict.fromkeys(("sum", "add", "abssum"), "add"),
+    **dict.fromkeys(("add", "sum", "abssum"), "add"),
     **dict.fromkeys(("max", "absmax"), "max"),
     **{name: name for name in ("prod", "min", "and", "or", "xor")},
 }

@@ -1,0 +1,72 @@
+"""A barrier for all the blocks of a grid, which a cooperative launch keeps running together."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from mgpu.ir import ptx, types
+from mgpu.ir.bindings import Value
+from mgpu.ir.program import Program
+from mgpu.ir.values import memref_ptr
+from mgpu.lang.control import while_loop
+from mgpu.lang.scalars import Scalar, round_up, select
+from mgpu.lang.scratch import Arena, ScratchKind
+from mgpu.lang.threads import WARP_SIZE, block_barrier, block_idx, single_thread
+from mgpu.lang.trace import current_trace, launch_shape
+from mgpu.lang.workspace import Workspace
+
+_REGISTER_FILE = 65536
+_REGISTER_BANKS, _REGISTERS_AT_A_TIME = 4, 8
+_SHARED_BYTES_AT_A_TIME = 128
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GridBarrierRef:
+    """The barrier that a `GridBarrier` gives the body."""
+
+    counter: Value
+
+    def arrive_and_wait(self) -> None:
+        """Waits for every thread of the grid, and orders their memory accesses. They must all call it."""
+
+        def read(instruction: str, *operands: Value) -> Scalar:
+            return Scalar(ptx.emit(instruction, self.counter, *operands, results=[types.integer(32)])[0])
+
+        block_barrier()
+        with single_thread():
+            # A round adds 2**31 in all, so the top bit flips when the last block comes, and nothing needs resetting.
+            share = select(block_idx() == 0, (1 << 31) - (math.prod(launch_shape().grid) - 1), 1)
+            before = read("atom.release.gpu.global.add.u32 $0, [$1], $2;", share)
+            while_loop(lambda now: (now ^ before) >= 0, lambda _: read("ld.acquire.gpu.global.u32 $0, [$1];"), before)
+        block_barrier()
+
+
+@dataclasses.dataclass(frozen=True)
+class GridBarrier(ScratchKind):
+    """Scratch for a barrier of the whole grid. The launch is then cooperative: all blocks must fit the GPU at once."""
+
+    def allocate(self, arena: Arena) -> GridBarrierRef:
+        current_trace().is_cooperative = True
+        return GridBarrierRef(memref_ptr(Workspace((1,), np.int32).allocate(arena)))
+
+
+def check_resident(program: Program, registers: int = _REGISTERS_AT_A_TIME) -> None:
+    """Refuses a cooperative launch whose blocks cannot all run at once. `registers` are each thread's, if known."""
+    target, warps = program.target, -(-math.prod(program.block) // WARP_SIZE)
+    reserved = 1024 if target.capability >= (8, 0) else 0  # The driver's, in each block.
+    shared = round_up(program.smem_bytes + reserved, _SHARED_BYTES_AT_A_TIME)
+    warps_in_a_bank = _REGISTER_FILE // _REGISTER_BANKS // (round_up(registers, _REGISTERS_AT_A_TIME) * WARP_SIZE)
+    fitting, limit = min(
+        (target.resident_blocks, "the limit on blocks"),
+        (target.resident_threads // WARP_SIZE // warps, "their threads"),
+        ((target.shared_memory_bytes + reserved) // max(shared, 1), "their shared memory"),
+        (warps_in_a_bank * _REGISTER_BANKS // warps, f"their {registers} registers a thread"),
+        key=lambda entry: entry[0],
+    )
+    if (blocks := math.prod(program.launch_grid)) > fitting * target.multiprocessors:
+        raise ValueError(
+            f"A GridBarrier needs all {blocks:,} blocks to run at once, but {target.name} holds "
+            f"{fitting * target.multiprocessors:,}: {fitting} on each of {target.multiprocessors} multiprocessors, "
+            f"because of {limit}. Launch fewer blocks, and have each loop over several tiles."
+        )
