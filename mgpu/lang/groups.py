@@ -70,12 +70,12 @@ def _lane_masks(positions: Sequence[int]) -> list[int]:
 
 def is_among(position: Any, positions: Sequence[int]) -> Any:
     """Returns whether a run-time position is one of these, which rise."""
-    if not len(positions):
+    if not positions:
         return position < 0
-    first, last = int(positions[0]), int(positions[-1])
+    first, last = positions[0], positions[-1]
     if last - first == len(positions) - 1:
         return (position >= first) & (position <= last) if first else position <= last
-    return (_by_warp(_lane_masks(list(map(int, positions))), position) >> (position & WARP_SIZE - 1)) & 1 != 0
+    return (_by_warp(_lane_masks(positions), position) >> (position & WARP_SIZE - 1)) & 1 != 0
 
 
 def membership(group: ThreadGroup) -> Any:

@@ -31,6 +31,7 @@ from mgpu.layouts.groups import WARPGROUP, ThreadGroup, as_group
 
 Shape = tuple[int, ...]
 Table = np.ndarray[Any, np.dtype[np.int64]]
+Flags = np.ndarray[Any, np.dtype[np.bool_]]
 
 MAX_SLOTS = 1 << 15
 
@@ -255,7 +256,7 @@ class Layout(FragmentedLayout):
         return self.table
 
     @functools.cached_property
-    def first_holders(self) -> Table:
+    def first_holders(self) -> Flags:
         """Whether each [thread, slot] is the first of its element's replicas. A column may stand for all slots."""
         digits = self.along(Axis.THREAD)
         return offsets(Digit(d.size, d.axis, int(not d.stride and not d.partial)) for d in digits)[:, None] == 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import MAX_SLOTS, Axis, Digit, Layout, Straddle, Table, mixed_radix
+from mgpu.layouts.digits import MAX_SLOTS, Axis, Digit, Flags, Layout, Straddle, Table, mixed_radix
 from mgpu.layouts.flat import coalesced_layout
 from mgpu.layouts.groups import MAX_THREADS, ThreadGroup
 
@@ -55,7 +55,7 @@ class TableLayout(Layout):
         return False
 
     @functools.cached_property
-    def first_holders(self) -> Table:
+    def first_holders(self) -> Flags:
         is_first = np.zeros(self.table.size, bool)
         is_first[np.unique(self.table, return_index=True)[1]] = True
         return is_first.reshape(self.table.shape) & (self.table >= 0)

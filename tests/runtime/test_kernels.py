@@ -101,9 +101,9 @@ class FakeGpu:
 
 
 def test_target_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(devices, "gpu_in_use", lambda: FakeGpu("8.6"))
+    monkeypatch.setattr(devices, "gpu_in_use", lambda: FakeGpu("8.7"))
     target = mgpu.current_target()
-    assert (target.name, target.multiprocessors, target.shared_memory_bytes) == ("sm_80", 46, 99 * 1024)
+    assert (target.name, target.multiprocessors, target.shared_memory_bytes) == ("sm_86", 46, 99 * 1024)
     monkeypatch.setattr(devices, "gpu_in_use", lambda: FakeGpu("7.0"))
     with pytest.raises(NotImplementedError, match=r"Some GPU.*JAX_PLATFORMS=cpu"):
         mgpu.current_target()

@@ -163,7 +163,7 @@ def _slice_through_scratch(step: Step, x: FragmentedArray, index: tuple[Any, ...
     codes.store_untiled(whole, optimized=False)
     warpgroup_barrier()
     part = memref_slice(whole, index)
-    options = {"is_signed": False, "optimized": False}
+    options: Any = {"is_signed": False, "optimized": False}
     if step.way.results:
         loaded = FragmentedArray.load_untiled(part, layout=step.way.results[0], **options)
     else:

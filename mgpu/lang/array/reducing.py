@@ -141,7 +141,7 @@ class Reducing(Shaping):
         combiner, groups, slots = Combiner.of_vectors(build), plan.groups, array.slots()
         if operator is not None and chains is None:
             groups, slots = reduction.in_pairs(groups, slots, combiner)
-        across_warp = operator and operator.across_warp(self.mlir_dtype, self.is_signed)
+        across_warp = operator.across_warp(self.mlir_dtype, self.is_signed) if operator else None
         local = reduction.within_threads(groups, [slots], combiner, chains)
         (slots,) = reduction.across_threads(plan, local, combiner, scratch, across_warp)
         result = self.from_slots(slots, shape, plan.result, self.is_signed)

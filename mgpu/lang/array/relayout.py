@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -89,7 +90,7 @@ def _exchange(plan: Exchange, source: Slots) -> Slots:
     if not plan.steps:
         return source.renumbered(plan.outputs.ravel().tolist(), plan.inputs[list(plan.results)].ravel().tolist())
     warps = plan.threads.warps
-    controls = [
+    controls: list[Any] = [
         has_bits(1 << s.bit, warps) if isinstance(s, Select) else _shuffle_source(s.lanes, warps) for s in plan.steps
     ]
     pieces, order = [], []
@@ -103,7 +104,9 @@ def _exchange(plan: Exchange, source: Slots) -> Slots:
                 pairs = zip(values[step.if_set], values[step.if_clear], strict=True)
                 values.append([arith.select(control, x, y) for x, y in pairs])
             else:
-                values.append([groups.shuffle(word, *control, plan.threads) for word in values[step.source]])
+                values.append(
+                    [groups.shuffle(word, control[0], control[1], plan.threads) for word in values[step.source]]
+                )
         pieces += [narrowed(from_words(values[result], vectors[0].type), source) for result in plan.results]
         order += plan.outputs[:, columns].ravel().tolist()
     return Slots(pieces, order)

@@ -11,7 +11,7 @@ from mgpu.ir.bindings import Type, Value, arith
 from mgpu.lang import groups
 from mgpu.lang.array.slots import Slots
 from mgpu.lang.scalars import all_of, convert, unwrap
-from mgpu.layouts.digits import Layout, Table, mixed_radix
+from mgpu.layouts.digits import Flags, Layout, Table, mixed_radix
 from mgpu.layouts.exchange import Select, SelectTree
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup
 
@@ -27,13 +27,13 @@ def has_bits(mask: int, group: ThreadGroup) -> Any:
     return (groups.rank_in(group) & mask) != 0
 
 
-def holds(flags: Table, group: ThreadGroup) -> Any:
+def holds(flags: Flags, group: ThreadGroup) -> Any:
     """Returns `flags[thread]` in the group's threads."""
     ranks = np.arange(len(flags))
     varying = int(np.bitwise_or.reduce(ranks[flags]))
     if np.array_equal(flags, ranks & ~varying == 0):
         return ~has_bits((1 << (len(flags) - 1).bit_length()) - 1 & ~varying, group)
-    return groups.is_among(groups.rank_in(group), ranks[flags])
+    return groups.is_among(groups.rank_in(group), ranks[flags].tolist())
 
 
 def presence(layout: Layout, first_only: bool = False) -> Slots | None:
