@@ -1,7 +1,19 @@
 """The kernel library. It is written with mgpu's public names only, so each kernel is also an example."""
 
+from mgpu.ops.flash.api import attention, paged_attention
 from mgpu.ops.gemm.api import matmul
 from mgpu.ops.gemm.scaled_api import scaled_matmul
 from mgpu.ops.reduction.api import reduce
+from mgpu.ops.rows.api import cross_entropy, layer_norm, rms_norm, softmax
 
-__all__ = ["matmul", "reduce", "scaled_matmul"]
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "layer_norm",
+    "matmul",
+    "paged_attention",
+    "reduce",
+    "rms_norm",
+    "scaled_matmul",
+    "softmax",
+]

@@ -1,0 +1,187 @@
+"""Attention for few queries over many keys, which may lie in pages. It is limited by memory, and runs on any target.
+
+The queries of the heads that share a key head are the rows of one tile, so each key is read once. The keys are split
+between blocks, and a second kernel merges their results by log-sum-exp.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+import mgpu
+from mgpu import FragmentedArray
+from mgpu.layouts import coalesced_layout
+from mgpu.ops.flash.online_softmax import NO_PEAK, OnlineSoftmax, along_rows
+from mgpu.ops.flash.problem import Band, Problem, positions
+from mgpu.ops.flash.tiles import SWIZZLE, shared_tile
+
+_BLOCK = (mgpu.WARPGROUP_SIZE, 1, 1)
+_WARP_ROWS = 16
+_LEAST_STEPS_IN_A_SPLIT = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodingConfig:
+    """The shape of the kernel."""
+
+    rows: int
+    block_keys: int
+    stages: int
+    splits: int
+
+
+def choose_decoding_config(problem: Problem) -> DecodingConfig:
+    """Returns a configuration with enough blocks to keep the memory busy."""
+    rows = next((n for n in (16, 32) if problem.queries * problem.group <= n), 64)
+    block_keys = 64 if problem.head_size <= 128 else 32
+    tiles = problem.batch * problem.kv_heads * mgpu.ceil_div(problem.queries * problem.group, rows)
+    most = mgpu.ceil_div(problem.keys, _LEAST_STEPS_IN_A_SPLIT * block_keys)
+    return DecodingConfig(rows, block_keys, 3, max(1, min(most, 2 * mgpu.current_target().multiprocessors // tiles)))
+
+
+def _iota(count: int, layout: Any) -> FragmentedArray:
+    return FragmentedArray.broadcasted_iota(np.int32, (count,), 0, layout.reduce((1,)))
+
+
+class _Cache:
+    """One head of one example's keys and values: a run of rows, or pages that a table lists."""
+
+    def __init__(self, arrays: Any, table: Any, example: Any, head: Any, length: Any) -> None:
+        self._table, self._example, self._length = table, example, length
+        self._pages, self._page_size = arrays[0].type.shape[:2]
+        self._arrays = [mgpu.memref_slice(mgpu.memref_fold(x, 0, 2), (slice(None), head)) for x in arrays]
+        self.met_bad_page = mgpu.Variable(0)
+
+    def _page_of(self, position: Any, _: Any) -> Any:
+        entry = mgpu.minimum(position // self._page_size, self._table.type.shape[1] - 1)
+        page = mgpu.memref_load(self._table, (self._example, entry))
+        is_bad = (page < 0) | (page >= self._pages)
+        self.met_bad_page.set(self.met_bad_page.get() | (is_bad & (position < self._length)))
+        return mgpu.select(is_bad, 0, page)
+
+    def load(self, first: Any, tiles: Any) -> None:
+        """Starts copying keys and values from `first` on. Unused slots are not read, so they may hold anything."""
+        _, runs, count, width = tiles[0].type.shape
+        layout = coalesced_layout((count, runs * width), 16)
+        position = _iota(count, layout) + first
+        if self._table is None:
+            rows = position + self._example * self._page_size
+        else:
+            pages = position.foreach(self._page_of, create_array=True, is_signed=True)
+            rows = pages * self._page_size + position % self._page_size
+        for array, tile in zip(self._arrays, tiles, strict=True):
+            mgpu.cp_async(array, tile, swizzle=SWIZZLE, layout=layout, rows=rows, mask=position < self._length)
+
+
+def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, lengths: Any, table: Any = None) -> Any:
+    """Returns `problem.results`. With a page table, k and v are pages, and the queries are each sequence's last."""
+    size, group, block_keys, stages = problem.head_size, problem.group, config.block_keys, config.stages
+    layouts = mgpu.MMALayouts(problem.dtype, m_warps=config.rows // _WARP_ROWS)
+    tiles = mgpu.ceil_div(problem.queries * group, config.rows)
+    tile_queries = min(problem.queries, (config.rows - 2) // group + 2)
+
+    def attention_decoding(ctx: mgpu.LaunchContext, q: Any, cache: Any, lengths: Any, table: Any, *rest: Any) -> None:
+        outs, lses, (buffers, scratch) = rest
+        number, kv_head = divmod(mgpu.block_idx(), problem.kv_heads)
+        number, tile = divmod(number, tiles)
+        example, split = divmod(number, config.splits)
+        band = problem.band(lengths, example)
+        if table is not None:
+            shift = band.columns - problem.queries
+            band = Band(None if band.before is None else band.before - shift, shift, band.rows, band.columns)
+        first, count = band.blocks(tile * config.rows // group, tile_queries, block_keys)
+        share = mgpu.ceil_div(count, config.splits)
+        first, count = first + split * share, mgpu.minimum(share, count - split * share)
+        source = _Cache(cache, table, example, kv_head, band.columns)
+
+        def own_rows(array: Any, layout: Any) -> tuple[Any, dict[str, Any]]:
+            packed = _iota(config.rows, layout) + tile * config.rows
+            rows = packed // group * problem.heads + packed % group + kv_head * group
+            return mgpu.memref_fold(array, 0, 2), {"rows": rows, "mask": packed < problem.queries * group}
+
+        def stage(step: Any) -> list[Any]:
+            return [mgpu.memref_slice(buffer, step % stages) for buffer in buffers]
+
+        def prefetch(step: Any) -> None:
+            with mgpu.when(step < count):
+                source.load((first + step) * block_keys, stage(step))
+
+        def attend(step: Any, carry: Any) -> Any:
+            softmax, output = carry
+            # Each step's copies are two groups. Near the end no later ones are in flight.
+            mgpu.if_else(step + stages - 2 < count, lambda: mgpu.await_cp_async(2 * (stages - 2)), mgpu.await_cp_async)
+            prefetch(step + stages - 1)
+            keys, values = stage(step)
+            keys = FragmentedArray.load_tiled(mgpu.memref_transpose(keys, (1, 0, 3, 2)), SWIZZLE, layout=layouts.rhs)
+            scores = problem.oriented(mgpu.mma(_zeros((config.rows, block_keys), layouts.acc), queries, keys))
+            rows = (positions(scores, 0) + tile * config.rows) // group
+            visible = band.hide(scores, rows, (first + step) * block_keys)
+            softmax, weights, correction = softmax.absorb(visible, problem.exponent_scale, scratch=scratch)
+            weights = weights.astype(problem.dtype).to_layout(layouts.lhs, scratch=scratch)
+            values = FragmentedArray.load_tiled(values, SWIZZLE, layout=layouts.rhs)
+            return softmax, mgpu.mma(output * along_rows(correction, output), weights, values)
+
+        with mgpu.loop(mgpu.c(stages - 1, np.int32), unroll=False) as step:
+            prefetch(step)
+        view, where = own_rows(mgpu.memref_slice(q, example), layouts.lhs)
+        queries = FragmentedArray.load_untiled(view, layout=layouts.lhs, **where)
+        start = OnlineSoftmax.start(config.rows, layouts.acc), _zeros((config.rows, size), layouts.acc)
+        softmax, output = mgpu.fori(count, start, unroll=False)(attend).results
+        if table is not None:
+            # Each key is looked up by some thread, and a NaN in one thread's sums must reach all of them.
+            poison = mgpu.select(source.met_bad_page.get() != 0, np.nan, 0.0)
+            poison = FragmentedArray.splat(poison, (mgpu.WARPGROUP_SIZE,), mgpu.WGStridedFragLayout((128,)))
+            softmax = softmax._replace(parts=softmax.parts + poison.reduce("add", 0, scratch))
+        normalized, log_total = softmax.finish(scratch)
+        for values, array in ((normalized(output), outs), (log_total, lses)):
+            view, where = own_rows(mgpu.memref_slice(array, (split, example)), layouts.acc)
+            values.astype(array.type.element_type).store_untiled(view, **where)
+
+    is_split = config.splits > 1
+    parts = [
+        jax.ShapeDtypeStruct((config.splits, *x.shape), np.float32 if is_split else x.dtype) for x in problem.results
+    ]
+    tile = shared_tile(block_keys, size, problem.dtype)
+    scratch = (
+        2 * [jax.ShapeDtypeStruct((stages, *tile.shape), tile.dtype)],
+        jax.ShapeDtypeStruct((config.rows, 64), problem.dtype),
+    )
+    operands, grid = (q, (k, v), lengths, table), (problem.batch * config.splits * tiles * problem.kv_heads, 1, 1)
+    outs, lses = mgpu.as_gpu_kernel(attention_decoding, grid, _BLOCK, operands, tuple(parts), scratch)(*operands)
+    return _merge(problem, outs, lses) if is_split else (outs[0], lses[0])
+
+
+def _zeros(shape: tuple[int, ...], layout: Any) -> FragmentedArray:
+    return FragmentedArray.splat(mgpu.c(0, np.float32), shape, layout)
+
+
+def _merge(problem: Problem, outs: jax.Array, lses: jax.Array) -> Any:
+    """Weighs each split's output by its share of the exponentials: a softmax of the log-sum-exps."""
+    splits, size = outs.shape[0], problem.head_size
+    layout = coalesced_layout((size,), 32)
+
+    def merge_splits(ctx: mgpu.LaunchContext, outs: Any, lses: Any, out: Any, lse: Any, _: Any) -> None:
+        row = mgpu.block_idx()
+        outs, lses, out, lse = (mgpu.memref_fold(x, dim, 3) for x, dim in ((outs, 1), (lses, 1), (out, 0), (lse, 0)))
+        count = mgpu.c(splits, np.int32)
+
+        @mgpu.fori(count, NO_PEAK)
+        def peak(split: Any, so_far: Any) -> Any:
+            return mgpu.maximum(so_far, mgpu.memref_load(lses, (split, row)))
+
+        @mgpu.fori(count, (FragmentedArray.splat(mgpu.c(0, np.float32), ()), _zeros((size,), layout)))
+        def sums(split: Any, so_far: Any) -> Any:
+            weight = FragmentedArray.splat(mgpu.memref_load(lses, (split, row)) - peak.result, ()).exp(approx=True)
+            part = FragmentedArray.load_untiled(mgpu.memref_slice(outs, (split, row)), layout=layout)
+            return so_far[0] + weight, part.fma(weight, so_far[1])
+
+        total, weighted = sums.results
+        (weighted * (total == 0).select(0.0, 1 / total)).astype(problem.dtype).store_untiled(
+            mgpu.memref_slice(out, row)
+        )
+        (total.log() + peak.result).store_untiled(mgpu.memref_slice(lse, row))
+
+    grid = (problem.batch * problem.queries * problem.heads, 1, 1)
+    return mgpu.as_gpu_kernel(merge_splits, grid, _BLOCK, (outs, lses), problem.results, ())(outs, lses)

@@ -1,0 +1,1 @@
+"""Kernels that reduce along the last axis, and read each row from memory once."""

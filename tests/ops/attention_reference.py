@@ -1,0 +1,56 @@
+"""Attention in plain JAX and f32, and the rule that mgpu's errors are at most twice XLA's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+BF16 = np.dtype(jnp.bfloat16)
+
+
+def normal(*shapes, dtype=BF16, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
+
+
+def operands(batch, queries, keys, heads, kv_heads, size, dtype=BF16):
+    return normal((batch, queries, heads, size), *2 * [(batch, keys, kv_heads, size)], dtype=dtype)
+
+
+def visible(q, k, is_causal=False, local_window_size=None, query_seq_lengths=None, key_value_seq_lengths=None):
+    """Returns which keys each query sees, as (batch, 1, queries, keys)."""
+    i, j = np.arange(q.shape[1])[:, None], np.arange(k.shape[1])
+    mask = np.broadcast_to((j <= i) | (not is_causal), (len(q), 1, len(i), len(j)))
+    if local_window_size is not None:
+        before, after = np.broadcast_to(local_window_size, 2)
+        mask = mask & (i - before <= j) & (j <= i + after)
+    for positions, lengths in ((i, query_seq_lengths), (j, key_value_seq_lengths)):
+        if lengths is not None:
+            mask = mask & (positions < lengths[:, None, None, None])
+    return mask
+
+
+def plain_attention(q, k, v, mask, scale=None):
+    """Returns the output and the log-sum-exp. Products take operands of q's dtype, as XLA's attention does."""
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
+    wide = {"preferred_element_type": jnp.float32, "precision": "highest"}
+    logits = jnp.einsum("bthd,bshd->bhts", q, k, **wide) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    sees_any = mask.any(-1, keepdims=True)
+    logits = jnp.where(mask | ~sees_any, logits, -jnp.inf)
+    weights = jnp.where(sees_any, jax.nn.softmax(logits), 0).astype(q.dtype)
+    lse = jnp.where(sees_any[..., 0], jax.nn.logsumexp(logits, -1), -jnp.inf)
+    return jnp.einsum("bhts,bshd->bthd", weights, v, precision="highest"), lse.transpose(0, 2, 1)
+
+
+def assert_as_accurate(actual, plain, *arguments, floor=1e-6):
+    """`plain` is run on the arguments, and on them in f32. `floor` is an error that is always allowed, as a share."""
+    in_f32 = [x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments]
+    # Otherwise XLA may skip the roundings that are being compared.
+    plain = jax.jit(plain, compiler_options={"xla_allow_excess_precision": False})
+    results = (jax.tree.leaves(tree) for tree in (actual, plain(*arguments), plain(*in_f32)))
+    for ours, theirs, exact in zip(*results, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        ours, theirs, exact = (np.asarray(x, np.float64) for x in (ours, theirs, exact))
+        is_finite = np.isfinite(exact)
+        np.testing.assert_array_equal(ours[~is_finite], exact[~is_finite])
+        our_error, their_error = (np.abs(x[is_finite] - exact[is_finite]).max(initial=0) for x in (ours, theirs))
+        assert our_error <= 2 * their_error + floor * np.abs(exact[is_finite]).max(initial=0)
