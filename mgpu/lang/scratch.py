@@ -150,7 +150,9 @@ class Arena:
                 self.kinds.append(leaf)
             else:
                 array = array_shape(leaf, label)
-                size = -(-math.prod(array.shape) * types.dtype_bitwidth(array.dtype) // 8)
+                bits = types.dtype_bitwidth(array.dtype)
+                # A store of less than a byte updates the word around it.
+                size = round_up(math.prod(array.shape) * bits, 32 if bits < 8 else 8) // 8
                 offset = round_up(end, SHARED_ALIGNMENT_BYTES)
                 self._buffers.append((f"{label}: {array.dtype}{list(array.shape)}", size))
                 placed.append(self._view(offset, array.shape, types.dtype_to_ir_type(array.dtype)))

@@ -66,17 +66,18 @@ def test_a_warp_barrier_after_a_branch_and_inside_one():
     np.testing.assert_array_equal(run(body, [x], x, array((2, 8), np.float32), threads=64), np.tile(x[7::-1], 4))
 
 
-@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4])
-def test_an_odd_number_of_nibbles_takes_whole_bytes(dtype):
+@pytest.mark.parametrize(("dtype", "count", "size"), [(jnp.int4, 127, 64), (jnp.uint4, 9, 8)])
+def test_an_odd_number_of_nibbles_takes_whole_words(dtype, count, size):
     def body(ctx, out, shared):
-        layout = mgpu.layouts.from_function((127,), lambda i: (i, 0))
-        (FragmentedArray.broadcasted_iota(np.int32, (127,), 0, layout) % 8).astype(dtype).store_untiled(shared)
+        layout = mgpu.layouts.from_function((count,), lambda i: (i, 0))
+        (FragmentedArray.broadcasted_iota(np.int32, (count,), 0, layout) % 8).astype(dtype).store_untiled(shared)
         mgpu.block_barrier()
         nibbles = FragmentedArray.load_untiled(shared, layout=layout, is_signed=mgpu.is_signed(dtype))
         nibbles.astype(np.int32).store_untiled(out)
 
-    np.testing.assert_array_equal(run(body, (), array((127,)), array((127,), dtype)), np.arange(127) % 8)
-    assert mgpu.compile(build(body, (), array((127,)), array((127,), dtype)))[0].resources.smem_bytes == 64
+    shapes = ((), array((count,)), array((count,), dtype))
+    np.testing.assert_array_equal(run(body, *shapes), np.arange(count) % 8)
+    assert mgpu.compile(build(body, *shapes))[0].resources.smem_bytes == size
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

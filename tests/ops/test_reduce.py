@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from reduction_oracle import assert_equal, exact_input, reduced
+from target_runs import on_target
 
 import mgpu
 
@@ -51,6 +52,18 @@ def test_nan_rule(nan_propagate):
     x = exact_input((3, 50), "float32", "max")
     x[0, 49], x[1] = np.nan, np.nan
     assert_equal(mgpu.ops.reduce(x, "max", 1, nan_propagate=nan_propagate), reduced(x, "max", 1, nan_propagate))
+
+
+def test_under_vmap():
+    x = exact_input((3, 5, 64), "float32", "sum")
+    assert_equal(jax.vmap(lambda y: mgpu.ops.reduce(y, "sum", 0))(x), x.sum(1))
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_100a", "sm_120"])
+def test_on_other_targets(target):
+    with on_target(target):
+        check((5, 1000), "bfloat16", "absmax", 1)
+        check((40, 24), "bfloat16", "sum", 0)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,10 @@ void decode_atomic(Decoder& d) {
       expected.to_bytes(warp, lane, wanted);
       std::memcpy(before, place.data(), bytes);
       if (warp.observer) {
-        if (op != Reduction::exchange && place.is_undefined(bytes))
+        // Clearing bits of one byte is how a field narrower than a byte is first written.
+        bool starts_a_field =
+            op == Reduction::bit_and && discards && std::count(data, data + bytes, 0xFF) >= int(bytes) - 1;
+        if (op != Reduction::exchange && !starts_a_field && place.is_undefined(bytes))
           UndefinedValues::report(warp, nullptr, cat("is updated in ", describe(place, bytes)));
         warp.observer->acquire_through(warp, place, target.ordering.scope, target.ordering.acquire);
         warp.observe(lane_bit(lane), {Access::update, target.ordering.scope}, place, bytes);

@@ -28,15 +28,21 @@ class Pass:
     result: np.dtype[Any]
 
 
-def _inside(shape: Sequence[int], starts: Sequence[Any], layout: Any, dims: Sequence[int]) -> Any:
-    """Returns where a tile lies inside the array, looking only at those of `dims` that tiles do not divide."""
+def _inside(shape: Triple, starts: Sequence[Any], layout: Any, dims: Sequence[int]) -> Any:
+    """Returns where a tile lies inside the array along `dims`, with one value for a whole vector if possible."""
+    minor = 2 if shape[2] > 1 else 1
+    runs = [math.gcd(layout.vector_length, shape[dim]) if dim == minor else 1 for dim in range(3)]
+    counts = [size // run for size, run in zip(layout.shape, runs, strict=True)]
+    by_run = dataclasses.replace(layout, shape=(*counts, runs[minor]))
     masks = [
-        FragmentedArray.broadcasted_iota(np.int32, layout.shape, dim, layout)
-        < mgpu.minimum(shape[dim] - starts[dim], layout.shape[dim]).astype(np.int32)
+        FragmentedArray.broadcasted_iota(np.int32, counts, dim, by_run.reduce([3]))
+        < mgpu.minimum((shape[dim] - starts[dim]) // runs[dim], counts[dim]).astype(np.int32)
         for dim in dims
         if shape[dim] % layout.shape[dim]
     ]
-    return functools.reduce(operator.and_, masks) if masks else None
+    if not masks:
+        return None
+    return functools.reduce(operator.and_, masks).broadcast_in_dim(by_run.shape, range(3), by_run).reshape(layout.shape)
 
 
 def _window(ref: Any, starts: Sequence[Any], tile: Sequence[int]) -> Any:
@@ -79,7 +85,7 @@ def build(shape: Triple, work: Pass, tiling: Tiling) -> Any:
             total = mgpu.if_else(split == whole_steps % splits, lambda: add(last, so_far, (0, 1, 2)), lambda: so_far)
         result = total.finish(scratch).astype(work.result).reshape((tile[0], 1, tile[2]))
         starts = (top, split, left)
-        mask = _inside(shape, starts, result.digits, (0, 2))
+        mask = _inside((shape[0], 1, shape[2]), starts, result.digits, (0, 2))
         result.store_untiled(_window(out, starts, result.shape), mask=mask)
 
     threads = len(layout.threads)

@@ -9,6 +9,9 @@ from mgpu.layouts import Axis, Digit, Layout
 Triple = tuple[int, int, int]
 
 _VECTOR_BITS = 128
+_SECTOR_VECTORS, _LINE_VECTORS = 2, 8
+_CACHED_BYTES = 8 << 20
+_FULL_BLOCKS = 8  # Of 256 threads, on one multiprocessor.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,10 @@ def choose_tiling(shape: Triple, element_bits: int, tuning: Tuning, multiprocess
     depth = tuning.depth * min(4, longest // vector)
 
     across = min(inner, tuning.width, tuning.threads)
+    # Narrower tiles make more blocks for fewer partial results. Less than a line is efficient only from the L2 cache.
+    narrowest = _SECTOR_VECTORS if math.prod(shape) * element_bits < 8 * _CACHED_BYTES else _LINE_VECTORS
+    while across * vector > narrowest * longest and outer * inner // across < multiprocessors * _FULL_BLOCKS:
+        across //= 2
     along = min(tuning.threads // across, n, max(n // depth, mgpu.WARP_SIZE // across, 1))
     across = min(inner, tuning.threads // along)
     threads = (min(outer, tuning.threads // (along * across)), along, across)

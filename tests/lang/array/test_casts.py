@@ -9,7 +9,7 @@ from array_kernels import apply, assert_same
 import mgpu
 
 NARROW = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e3m4", "float4_e2m1fn"]
-SIMULATED = ["sm_80", "sm_90a", "sm_100a"]
+SIMULATED = ["sm_75", "sm_80", "sm_90a", "sm_100a"]
 
 
 @pytest.fixture(params=SIMULATED if jax.default_backend() == "cpu" else [None])
