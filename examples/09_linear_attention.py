@@ -28,16 +28,17 @@ def attend(ctx, queries, keys, values, gates, out, scratch):
     def _(first, state):
         refs = (queries, keys, values, gates, out)
         q, k, v, gate, result = (mgpu.memref_slice(ref, (mgpu.block_idx(), mgpu.ds(first, CHUNK))) for ref in refs)
-        q, v = FragmentedArray.load_untiled(q, layout=MMA.lhs), FragmentedArray.load_untiled(v, layout=MMA.rhs)
-        k = mgpu.memref_transpose(k, (1, 0))
+        q, k = FragmentedArray.load_untiled(q, layout=MMA.lhs), mgpu.memref_transpose(k, (1, 0))
         # Each warp holds all of the gates, so neither of these leaves it.
         gate = FragmentedArray.load_untiled(gate, layout=MMA.acc.reduce([0]))
         decay, whole_decay = gate.scan("sum", 0), gate.reduce("sum", 0)
 
         scores = mgpu.mma(zeros, q, FragmentedArray.load_untiled(k, layout=MMA.rhs))
-        scores = (row >= column).select(scores * (along(0, decay, MMA.acc) - along(1, decay, MMA.acc)).exp(), 0)
+        between = along(0, decay, MMA.acc) - along(1, decay, MMA.acc)
+        scores = (row >= column).select(scores * between.exp(), 0).astype(np.float16)
         earlier = mgpu.mma(zeros, q, state.astype(np.float16).to_layout(MMA.rhs, scratch=scratch))
-        mgpu.mma(earlier * along(0, decay.exp(), MMA.acc), scores.astype(np.float16), v).store_untiled(result)
+        v = FragmentedArray.load_untiled(v, layout=MMA.rhs)
+        mgpu.mma(earlier * along(0, decay.exp(), MMA.acc), scores, v).store_untiled(result)
 
         fading = along(1, (whole_decay - decay).exp().astype(np.float16), MMA.lhs)
         return mgpu.mma(state * whole_decay.exp(), FragmentedArray.load_untiled(k, layout=MMA.lhs) * fading, v)

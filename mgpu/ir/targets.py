@@ -67,7 +67,8 @@ def require(feature: str, what: str, instead: str = "") -> None:
     """Refuses `what` if the target lacks the feature. `instead` names an alternative, as a sentence."""
     if has(feature):
         return
-    capable = " or ".join(name for name, target in TARGETS.items() if feature in target.features)
+    names = [name for name, target in TARGETS.items() if feature in target.features]
+    capable = f"{names[0]} or later" if names == list(TARGETS)[-len(names) :] else " or ".join(names)
     raise NotImplementedError(
         f"{what} needs {capable}, but this kernel is being built for {traced_target().name}. "
         f"{instead + ' ' if instead else ''}To change the target, use `with mgpu.target(...)` or MGPU_TARGET."

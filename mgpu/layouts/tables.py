@@ -23,7 +23,8 @@ _LONGEST_VECTOR = 8
 class TableLayout(Layout):
     """A layout that has no digits, only its table, in which -1 marks a register that holds nothing.
 
-    It converts, loads and stores like any other. Reductions and scans first convert it to one that has digits.
+    It converts, loads and stores like any other. To be reduced or scanned, it needs digits: those that
+    `padded` finds, or another layout's.
     """
 
     entries: bytes = dataclasses.field(default=b"", repr=False)
@@ -71,7 +72,33 @@ class TableLayout(Layout):
         raise Straddle("An irregular layout has no digits.")
 
     def reduce(self, axes: Sequence[int], *, local_only: bool = False, op: str | None = None) -> Layout:
+        if (regular := padded(self, tuple(axes))) is not None:
+            return regular.reduce((0,), local_only=local_only, op=op)
         return coalesced_layout(self.shape, 32, self.threads).reduce(axes, local_only=local_only, op=op)
+
+
+@functools.lru_cache(maxsize=256)
+def padded(layout: Layout, axes: tuple[int, ...]) -> Layout | None:
+    """Returns digits for an irregular layout's slots, if it is irregular only along `axes`.
+
+    In their shape, those axes become one longer first axis, in any order. Gaps and replicas are elements of it.
+    """
+    if layout.has_digits:
+        return None
+    kept = [1 if dim in axes else size for dim, size in enumerate(layout.shape)]
+    count, digits = math.prod(kept), []
+    results = np.broadcast_to(np.arange(count).reshape(kept), layout.shape).ravel()[layout.dense_table]
+    size = count
+    for axis, firsts in ((Axis.REGISTER, results[0]), (Axis.THREAD, results[:, 0])):
+        for length, stride in mixed_radix(firsts) or ():
+            digits.append(Digit(length, axis, stride or size))
+            size *= 1 if stride else length
+    shape = (size // count, *(n for dim, n in enumerate(layout.shape) if dim not in axes))
+    with contextlib.suppress(ValueError):
+        regular = Layout(shape, tuple(digits), threads=layout.threads)
+        if regular.slots == layout.slots and (regular.table % count == results)[layout.table >= 0].all():
+            return regular
+    return None
 
 
 def from_table(shape: Sequence[int], table: Table, threads: ThreadGroup) -> Layout:

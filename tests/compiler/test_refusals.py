@@ -12,7 +12,7 @@ REFUSED = [
     (lambda x: llvm.call_intrinsic(None, "llvm.nvvm.exit", [], [], []), NotImplementedError, "llvm.call_intrinsic"),
     (lambda x: arith.addi(i32(1), index(1)), ValueError, "IR is invalid.*same type"),
     (lambda x: nvvm.wgmma_fence_aligned(), NotImplementedError, "needs sm_90a.*built for sm_80"),
-    (lambda x: nvvm.elect_sync(), NotImplementedError, "needs sm_90a or sm_100a"),
+    (lambda x: nvvm.elect_sync(), NotImplementedError, "needs sm_90a or later"),
     (lambda x: memref.load(x, [index(4)]), IndexError, "Index 4 is out of bounds"),
     (lambda x: types.c(1, ir.VectorType.get((2, 2), types.integer(8))), NotImplementedError, "one dimension"),
     (lambda x: vector.extract(types.c(1, ir.VectorType.get((2,), types.integer(8))), [], [-1]), IndexError, "-1"),

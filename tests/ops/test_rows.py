@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_reference import BF16, assert_as_accurate, normal
+from target_runs import on_target
 
 import mgpu
 from mgpu import ops
@@ -63,6 +64,21 @@ def check(name, x, vector_dtype=None):
 @pytest.mark.parametrize("shape, dtype", [((3, 7, 100), np.float32), ((1001,), np.float16), ((2, 70000), BF16)])
 def test_values_and_gradients_are_as_accurate_as_xla(name, shape, dtype):
     check(name, *normal(shape, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "target, name, length",
+    [
+        ("sm_75", "layer_norm", 20000),
+        ("sm_86", "softmax", 40000),
+        ("sm_89", "rms_norm", 999),
+        ("sm_120", "cross_entropy", 40000),
+    ],
+)
+def test_on_other_targets(target, name, length, monkeypatch):
+    monkeypatch.setenv("MGPU_ASSEMBLE", "1")
+    with on_target(target):
+        check(name, *normal((2, length), dtype=BF16))
 
 
 @pytest.mark.exhaustive

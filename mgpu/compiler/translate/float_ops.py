@@ -32,7 +32,7 @@ _INTRINSICS = {
 }
 _PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()  # noqa: SIM905
 _ROUNDINGS = ("rn", "rm", "rp", "rz")
-_TO_BFLOAT = ("float", "rz")  # The one directed conversion to bf16 that every target has.
+_TO_BFLOAT = ("float", "rz")  # The one directed conversion to bf16 that sm_80 has.
 _CONSTRAINTS = {"half": "h", "bfloat": "h", "float": "f", "double": "d"}
 
 
@@ -173,6 +173,8 @@ def _convert(b: Builder, op: Operation, x: Val) -> Val:
             f"`{op.name}` cannot round {op.operands[0].type} to {op.result.type} in that direction. "
             "Round to nearest, or convert with FragmentedArray.astype."
         )
+    if result == "bfloat":
+        targets.require("bf16", f"`{op.name}` towards zero", "Convert with FragmentedArray.astype.")
     return b.each_element(_scalar_ptx(b, f"cvt.{rounding}.{overload(result)}.{overload(source)}", result, source, 1), x)
 
 

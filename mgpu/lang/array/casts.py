@@ -1,6 +1,8 @@
 """Converting vectors between element types, with one rounding."""
 
-from mgpu.ir import ptx, types
+import math
+
+from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value, arith, ir
 from mgpu.ir.values import bitcast, vector_elements, vector_of
 from mgpu.lang.array import narrow_floats
@@ -67,14 +69,24 @@ def _float_to_float(x: Value, ty: Type, rounding: Rounding | None) -> Value:
         return narrow_floats.narrow(x, ty, rounding)
     if rounding in (None, Rounding.TO_NEAREST_EVEN):
         return arith.truncf(like(x, ty), x)
-    if rounding is Rounding.TO_POSITIVE_INFINITY and isinstance(ty, ir.BF16Type):
-        return _bf16_upwards(x)
+    if isinstance(ty, ir.BF16Type):
+        return _bf16_upwards(x) if rounding is Rounding.TO_POSITIVE_INFINITY else _bf16_inwards(x)
     return _cvt(rounding.value, x, ty)
+
+
+def _bf16_inwards(x: Value) -> Value:
+    if targets.has("bf16"):
+        return _cvt("rz", x, ir.BF16Type.get())
+    # Cutting a NaN's mantissa short could leave infinity.
+    x = arith.select(arith.cmpf(arith.CmpFPredicate.UNO, x, x), types.c(math.nan, x.type), x)
+    bits = bitcast(x, like(x, types.integer(32)))
+    halves = arith.trunci(like(x, types.integer(16)), arith.shrui(bits, types.c(16, bits.type)))
+    return bitcast(halves, like(x, ir.BF16Type.get()))
 
 
 def _bf16_upwards(x: Value) -> Value:
     """Before Hopper, `cvt` rounds to bf16 only to nearest or to zero."""
-    inwards, halves = _cvt("rz", x, ir.BF16Type.get()), like(x, types.integer(16))
+    inwards, halves = _bf16_inwards(x), like(x, types.integer(16))
     fell_short = arith.extui(halves, arith.cmpf(arith.CmpFPredicate.OLT, _at_least_f32(inwards), x))
     return bitcast(arith.addi(bitcast(inwards, halves), fell_short), inwards.type)
 

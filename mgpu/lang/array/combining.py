@@ -150,7 +150,7 @@ def _spread_along(reduced: FragmentedArray, like: FragmentedArray, dim: int) -> 
 
 def _with_index(x: FragmentedArray, axis: int, scratch: Value | None) -> tuple[FragmentedArray, FragmentedArray, int]:
     (dim,) = checked_axes(axis, len(x.shape))
-    x = x._operands_of(Operator("max"))._splittable((dim,), scratch)
+    x = x._operands_of(Operator("max"))._reducible((dim,), scratch)
     return x, FragmentedArray.broadcasted_iota(np.int32, x.shape, dim, x.layout), dim
 
 

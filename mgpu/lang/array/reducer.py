@@ -15,6 +15,7 @@ from mgpu.lang.array.reducing import reduced_layout, splittable
 from mgpu.lang.array.shaping import checked_axes
 from mgpu.lang.array.thread_values import holds
 from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, offsets
+from mgpu.layouts.tables import padded
 
 
 @jax.tree_util.register_pytree_node_class
@@ -37,7 +38,8 @@ class Reducer:
         if is_signed is None and not isinstance(dtype, ir.Type):
             is_signed = types.is_signed(dtype)
         working = self._operator.working_type(self._type)
-        layout = splittable(layout, tuple(shape), self._axes, max(8, types.bitwidth(working)))
+        if padded(bind(layout, shape), self._axes) is None:
+            layout = splittable(layout, tuple(shape), self._axes, max(8, types.bitwidth(working)))
         self._layout = reduced_layout(layout, tuple(shape), self._axes)
         local = bind(layout, shape).reduce(self._axes, local_only=True, op=self._operator.name)
         neutral = types.c(self._operator.neutral(working, is_signed), working)
@@ -55,7 +57,7 @@ class Reducer:
         if where is not None:
             x = where.select(x, operator.neutral(x.mlir_dtype, x.is_signed))
         options: Any = {"nan_propagate": operator.nan_propagate}
-        x = x if x.digits.is_uniform else x._splittable(self._axes, scratch)
+        x = x if x.digits.is_uniform else x._reducible(self._axes, scratch)
         local = not x.digits.is_uniform and x.digits.reduce(self._axes, local_only=True, op=operator.name)
         if local and local.holds_like(parts.digits):
             share = x.reduce(operator.name, self._axes, target_layout=parts.layout, **options)

@@ -13,9 +13,11 @@ from mgpu.lang.array.operators import Operator
 from mgpu.lang.array.parts import Combiner, Part
 from mgpu.lang.array.scan import Scan
 from mgpu.lang.array.shaping import Shaping, checked_axes
+from mgpu.lang.array.thread_values import presence
 from mgpu.layouts.digits import FragmentedLayout, Layout, Shape, Straddle
 from mgpu.layouts.flat import coalesced_layout, uniform_layout
 from mgpu.layouts.reduce import plan_reduce, plan_scan
+from mgpu.layouts.tables import padded
 
 T = TypeVar("T", bound="Reducing")
 
@@ -119,6 +121,18 @@ class Reducing(Shaping):
         layout = splittable(array.layout, self.shape, axes, max(8, types.bitwidth(self.mlir_dtype)))
         return array if layout is array.layout else array.to_layout(layout, scratch=scratch)
 
+    def _reducible(self, axes: tuple[int, ...], scratch: Value | None) -> Self:
+        """Returns this array in a layout that named reductions of `axes` need not convert."""
+        return self if padded(self.digits, axes) else self._splittable(axes, scratch)
+
+    def _padded(self, layout: Layout, operator: Operator) -> Self:
+        """Reads the slots in a layout that has no gaps. Those of gaps and replicas are made to count for nothing."""
+        array = self.from_slots(self.slots(), layout.shape, layout, self.is_signed)
+        if (counted := presence(self.digits, first_only=True)) is None:
+            return array
+        mask = self.from_slots(counted, layout.shape, layout, False)
+        return mask.select(array, operator.neutral(self.mlir_dtype, self.is_signed))
+
     def _reduce(
         self,
         build: Callable[[Value, Value], Value],
@@ -136,6 +150,8 @@ class Reducing(Shaping):
         left = None if target is None else bind(target, shape)
         if left is not None and left.unreduced_operation not in (None, name):
             raise ValueError(f"target_layout holds an unfinished {left.unreduced_operation!r}, but this is {name!r}.")
+        if operator is not None and (regular := padded(self.digits, axes)) is not None:
+            return self._padded(regular, operator)._reduce(build, operator, (0,), scratch, chains, target)
         array = self._splittable(axes, scratch)
         plan = plan_reduce(array.digits, axes, left.partial_mask if left else 0, name)
         combiner, groups, slots = Combiner.of_vectors(build), plan.groups, array.slots()

@@ -149,6 +149,18 @@ def test_an_irregular_layout_is_rearranged_visited_and_counted_once():
     jax.tree.map(assert_equal, run_block(body, [x], expected, threads=64), expected)
 
 
+def test_ragged_rows_are_searched_and_accumulated_where_they_lie():
+    layout, x = from_function((2, 1001), lambda i, j: (j % 128, j // 128 * 2 + i)), exact_input((2, 1001), "i2", "max")
+    expected = (x.argmax(1).astype(np.int32), 2 * x.sum(1, np.int32))
+
+    def body(source, index, total, scratch):
+        rows = load(source, x, layout)
+        mgpu.argmax(rows, 1, scratch).store_untiled(index)
+        mgpu.Reducer("sum", x.shape, layout, 1, np.int32).add(rows).add(rows).finish(scratch).store_untiled(total)
+
+    jax.tree.map(assert_equal, run_block(body, [x], expected, scratch_bytes(32)), expected)
+
+
 def test_a_value_reduced_by_some_threads_reaches_others():
     def body(source, out, scratch):
         total = FragmentedArray.load_strided(source, threads=ThreadGroup(range(32))).reduce("sum", 0)
