@@ -100,6 +100,7 @@ from mgpu.layouts import (
 from mgpu.runtime.devices import current_target, target
 from mgpu.runtime.inspection import compile, explain
 from mgpu.runtime.kernels import as_gpu_kernel
+from mgpu.runtime.pytorch import as_torch_gpu_kernel
 
 # The kernel library uses the names above.
 from mgpu import ops  # isort: skip
@@ -178,6 +179,7 @@ __all__ = [
     "argmin",
     "artificial_shared_memory_limit",
     "as_gpu_kernel",
+    "as_torch_gpu_kernel",
     "await_cp_async",
     "bitcast",
     "bitwidth",

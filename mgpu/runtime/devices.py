@@ -66,7 +66,11 @@ def current_target() -> Target:
     That is the one of `mgpu.target`, else of MGPU_TARGET, else the GPU's own, else sm_90a. Its `multiprocessors` and
     `shared_memory_bytes` are those of the GPU in use, or of the one that the simulator models.
     """
-    device = gpu_in_use()
+    return target_for(gpu_in_use())
+
+
+def target_for(device: Any | None) -> Target:
+    """Returns what `current_target` would if that GPU were in use, or none."""
     if name := _chosen.value or os.environ.get("MGPU_TARGET"):
         chosen = _named(name, "MGPU_TARGET")
     else:

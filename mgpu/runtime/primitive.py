@@ -1,6 +1,5 @@
 """The JAX primitive that launches a kernel, and its rules."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -9,8 +8,8 @@ from jax._src import effects, util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mgpu.compiler import dumps
-from mgpu.runtime import devices, native, payload
+from mgpu.ir import errors
+from mgpu.runtime import native
 from mgpu.runtime.batching import batch_rule
 from mgpu.runtime.payload import Role
 from mgpu.runtime.traced import TracedKernel
@@ -55,24 +54,15 @@ def _result_types(*operands: Any, kernel: TracedKernel) -> tuple[list[Any], set[
 
 def _lower(platform: str, ctx: Any, *operands: Any, kernel: TracedKernel) -> Any:
     native.register_handler(platform)
-    compiled = kernel.compiled()
-    dumps.dump(compiled)
-    if platform == "cpu":
-        compiled.check_registers(always=dumps.is_switched_on("MGPU_ASSEMBLE"))
     in_outs = [position for position, buffer in enumerate(kernel.buffers) if buffer.role == Role.IN_OUT]
     custom_call = jax.ffi.ffi_lowering(
         native.CALL_TARGET,
         operand_output_aliases={operand: result for result, operand in enumerate(in_outs)},
         has_side_effect=_has_no_outputs(kernel),
     )
-    program = kernel.program
-    if platform != "cpu" and not ctx.module_context.lowering_parameters.for_export:
-        program = dataclasses.replace(program, target=devices.assembled_for(program.target))
-    code = compiled.ptx.encode() if platform == "cpu" else compiled.cubin_for(program.target)
-    launch = payload.encode_launch(program, kernel.buffers + kernel.hidden_buffers)
     hidden = [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in kernel.hidden_buffers]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, *hidden])
-    return custom_call(ctx, *operands, launch=launch, entry=compiled.name, code=code)[: len(kernel.results)]
+    return custom_call(ctx, *operands, **kernel.call_attributes(platform))[: len(kernel.results)]
 
 
 for _platform in ("cpu", "cuda"):
@@ -80,10 +70,13 @@ for _platform in ("cpu", "cuda"):
 
 
 def _refuse_derivative(*_: Any, kernel: TracedKernel) -> Any:
-    raise NotImplementedError(
-        f"JAX cannot differentiate the kernel {kernel.program.entry}. Wrap its call in jax.custom_vjp, with another "
-        "kernel for the backward pass, or pass its arguments through jax.lax.stop_gradient."
-    )
+    with errors.user_errors():
+        raise NotImplementedError(
+            f"JAX cannot differentiate the kernel {kernel.program.entry}. Pass its arguments through "
+            "jax.lax.stop_gradient, or give it a rule, with another kernel for the backward pass:\n"
+            "    f = jax.custom_vjp(kernel)\n"
+            "    f.defvjp(lambda x: (f(x), x), lambda x, cotangent: (backward_kernel(x, cotangent),))"
+        )
 
 
 ad.primitive_jvps[kernel_p] = _refuse_derivative

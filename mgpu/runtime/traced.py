@@ -4,10 +4,11 @@ import contextlib
 import math
 import threading
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
-from mgpu.compiler import batching
+from mgpu.compiler import batching, dumps
 from mgpu.compiler.pipeline import CompiledKernel
 from mgpu.dialect.pipeline import trace
 from mgpu.ir import types
@@ -17,7 +18,7 @@ from mgpu.lang.addresses import GLOBAL_ALIGNMENT_BYTES
 from mgpu.lang.grid_barrier import check_resident
 from mgpu.lang.kernel import KernelSpec
 from mgpu.lang.scalars import round_up
-from mgpu.runtime.payload import Buffer, Role
+from mgpu.runtime.payload import Buffer, Role, encode_launch
 
 
 class TracedKernel:
@@ -71,6 +72,18 @@ class TracedKernel:
                 check_resident(self.program, compiled.resources.registers)
             self._compiled = compiled
         return self._compiled
+
+    def call_attributes(self, platform: str) -> dict[str, Any]:
+        """Returns all that the handler of "cpu" or "cuda" needs to launch it."""
+        compiled = self.compiled()
+        dumps.dump(compiled)
+        if platform == "cpu":
+            compiled.check_registers(always=dumps.is_switched_on("MGPU_ASSEMBLE"))
+        return {
+            "launch": encode_launch(self.program, self.buffers + self.hidden_buffers),
+            "entry": compiled.name,
+            "code": compiled.ptx.encode() if platform == "cpu" else compiled.cubin,
+        }
 
 
 def _stacked(buffer: Buffer, size: int) -> Buffer:

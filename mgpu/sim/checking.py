@@ -28,7 +28,7 @@ def _record(fn: Callable[..., Any], args: tuple[Any, ...], options: native.Optio
             try:
                 outputs = jax.block_until_ready(fn(*args))
                 jax.effects_barrier()
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
+            except (RuntimeError, ValueError) as error:
                 failure = error
             records = native.end_recording()
         except BaseException:  # Ctrl-C arrives just after the error of the launch that it stopped.

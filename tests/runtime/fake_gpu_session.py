@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import mgpu
-from mgpu.runtime import activity, native, payload
+from mgpu.runtime import activity, native
 
 fake, launch = ctypes.CDLL(sys.argv[1]), native.library("launch")
 ctypes.c_void_p.in_dll(fake, "execute_stage").value = ctypes.cast(launch.mgpu_launch_execute, ctypes.c_void_p).value
@@ -32,8 +32,7 @@ def twice(target):
         function = mgpu.as_gpu_kernel(body, (32, 1, 1), (128, 1, 1), X, X, scratch, cluster=(16, 1, 1), uses_pdl=True)
         kernel = function.trace(X).jaxpr.eqns[0].params["kernel"]
     call = jax.ffi.ffi_call("on_fake_gpu", [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in kernel.results])
-    code = {"entry": kernel.compiled().name, "code": kernel.compiled().cubin}
-    code["launch"] = payload.encode_launch(kernel.program, kernel.buffers)
+    code = kernel.call_attributes("cuda")
     return jax.jit(lambda x: call(call(x, **code)[0], **code)[0])
 
 

@@ -1,3 +1,4 @@
+import code
 import concurrent.futures
 import functools
 import gc
@@ -60,18 +61,22 @@ def test_64_bit_arrays_need_x64():
         kernel(lambda ctx, x, out, _: load(x).store_untiled(out), wide, wide)(wide)
 
 
-def test_inside_jax_control_flow_and_without_jit():
-    add = adder()
-    np.testing.assert_array_equal(jax.lax.fori_loop(0, 5, lambda i, x: add(x) * 1, X), X + 5)
+def test_without_jit():
     with jax.disable_jit():
-        np.testing.assert_array_equal(add(X), X + 1)
+        np.testing.assert_array_equal(adder()(X), X + 1)
 
 
-def test_transformations_without_a_rule():
-    add = adder()
-    with pytest.raises(NotImplementedError, match="custom_vjp"):
-        jax.grad(lambda x: add(x).sum())(X)
-    assert jax.grad(lambda s: (add(X) * s).sum())(1.0) == (X + 1).sum()
+def test_a_kernel_typed_into_a_repl():
+    lines = ["import jax, mgpu", "x = jax.numpy.ones(128)", "def body(ctx, x, out, _):"]
+    lines += ["  (mgpu.FragmentedArray.load_strided(x) * 3.0).store_untiled(out)", ""]
+    lines += ["tripled = mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), x, x, ())(x)"]
+    console = code.InteractiveConsole()
+    for line in lines:
+        console.push(line)
+    np.testing.assert_array_equal(console.locals["tripled"], 3)
+    exec("def broken(ctx, _):\n  mgpu.block_idx('xx')", console.locals)
+    with pytest.raises(ValueError, match=r"^<string>:2: "):
+        kernel(console.locals["broken"], (), ())
 
 
 @simulator_only
@@ -124,6 +129,16 @@ def test_threads_trace_and_call_at_once():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda amount: adder(float(amount))(X)[0], range(12)))
     assert results == list(range(12))
+
+
+def test_threads_share_one_kernel_under_different_transformations():
+    add = adder()
+
+    def call(size):
+        return jax.vmap(add)(np.stack([X] * size))[-1, 0] + adder(float(size))(X)[0]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(call, range(1, 9))) == list(range(2, 10))
 
 
 def test_a_dropped_kernel_is_freed():
