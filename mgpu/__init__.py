@@ -100,12 +100,15 @@ from mgpu.layouts import (
 from mgpu.runtime.devices import current_target, target
 from mgpu.runtime.inspection import compile, explain
 from mgpu.runtime.kernels import as_gpu_kernel
+from mgpu.runtime.native import EXPORT_DISABLED_CHECKS
 from mgpu.runtime.pytorch import as_torch_gpu_kernel
+from mgpu.runtime.sharding import partitioned
 
 # The kernel library uses the names above.
 from mgpu import ops  # isort: skip
 
 __all__ = [
+    "EXPORT_DISABLED_CHECKS",
     "GLOBAL_BROADCAST",
     "TCGEN05_COL_LAYOUT",
     "TCGEN05_LAYOUT",
@@ -234,6 +237,7 @@ __all__ = [
     "nanosleep",
     "ops",
     "optimization_barrier",
+    "partitioned",
     "prmt",
     "profiler",
     "ptr_as_memref",

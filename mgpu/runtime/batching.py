@@ -1,5 +1,6 @@
 """`jax.vmap` of a kernel: one launch, whose operands have the batch in front."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from mgpu.ir import errors
+from mgpu.runtime import sharding
 from mgpu.runtime.payload import Buffer, Role
+from mgpu.runtime.sharding.signature import Signature
 from mgpu.runtime.traced import TracedKernel
 
 
@@ -16,20 +19,29 @@ def batch_rule(primitive: Any, axis: Any, operands: Sequence[Any], dims: Sequenc
     """Binds the primitive once for the whole batch. An input that is not mapped is shared, and not copied."""
     if all(dim is None for dim in dims):
         return primitive.bind(*operands, kernel=kernel), [None] * len(kernel.results)
-    shapes, result_dims = [(axis.size, *buffer.shape) for buffer in kernel.results], [0] * len(kernel.results)
-    if axis.size == 0:
-        return [jnp.empty(shape, x.dtype) for shape, x in zip(shapes, kernel.results, strict=True)], result_dims
+    shared = frozenset(i for i, dim in enumerate(dims) if dim is None and kernel.buffers[i].role == Role.INPUT)
+    operands = [x if i in shared else _batch_first(x, dims[i], axis.size) for i, x in enumerate(operands)]
+    launch = functools.partial(_launch, primitive, kernel, shared)
+    if not (kernel.has_outputs and sharding.may_be_split(operands)):
+        return launch(*operands), [0] * len(kernel.results)
+    whole = [(None,) * len(buffer.shape) for buffer in kernel.buffers]
+    element = Signature(tuple(whole[: len(operands)]), tuple(whole[len(whole) - len(kernel.results) :]))
+    signature = element.batched([i not in shared for i in range(len(operands))])
+    results = [jax.ShapeDtypeStruct((axis.size, *buffer.shape), buffer.dtype) for buffer in kernel.results]
+    return sharding.run_split(launch, signature, operands, results), [0] * len(results)
+
+
+def _launch(primitive: Any, kernel: TracedKernel, shared: frozenset[int], *operands: Any) -> list[Any]:
+    size = next(x.shape[0] for i, x in enumerate(operands) if i not in shared)
+    shapes = [(size, *buffer.shape) for buffer in kernel.results]
+    if size == 0:
+        return [jnp.empty(shape, buffer.dtype) for shape, buffer in zip(shapes, kernel.results, strict=True)]
     with errors.user_errors():
-        if jax.export.is_symbolic_dim(axis.size):
-            raise NotImplementedError(f"A kernel is built for fixed shapes, so its batch cannot be {axis.size}.")
-        shared = frozenset(i for i, dim in enumerate(dims) if dim is None and kernel.buffers[i].role == Role.INPUT)
-        batched = kernel.batched(axis.size, shared)
-    operands = [
-        x if i in shared else _stored_as(batched.buffers[i], _batch_first(x, dim, axis.size))
-        for i, (x, dim) in enumerate(zip(operands, dims, strict=True))
-    ]
-    results = primitive.bind(*operands, kernel=batched)
-    return [_without_padding(x, shape) for x, shape in zip(results, shapes, strict=True)], result_dims
+        if jax.export.is_symbolic_dim(size):
+            raise NotImplementedError(f"A kernel is built for fixed shapes, so its batch cannot be {size}.")
+        batched = kernel.batched(size, shared)
+    results = primitive.bind(*map(_stored_as, batched.buffers, operands), kernel=batched)
+    return list(map(_without_padding, results, shapes))
 
 
 def _batch_first(x: Any, dim: int | None, size: int) -> Any:

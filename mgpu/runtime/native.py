@@ -10,6 +10,8 @@ import jax
 
 # The name of the custom call on both platforms. Exported functions store it.
 CALL_TARGET = "mgpu_kernel"
+# `jax.export` refuses a custom call that JAX itself does not keep stable, unless it is given these.
+EXPORT_DISABLED_CHECKS = (jax.export.DisabledSafetyCheck.custom_call(CALL_TARGET),)
 
 _GPU_STAGES = ("instantiate", "execute")
 

@@ -1,5 +1,6 @@
 """The JAX primitive that launches a kernel, and its rules."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,9 +13,11 @@ from mgpu.ir import errors
 from mgpu.runtime import native
 from mgpu.runtime.batching import batch_rule
 from mgpu.runtime.payload import Role
+from mgpu.runtime.sharding import meshes
 from mgpu.runtime.traced import TracedKernel
 
 
+@dataclasses.dataclass(frozen=True)  # `jax.export` stores an effect by its class.
 class _RunsAnyway(effects.Effect):
     """Keeps JAX from dropping a kernel that has no results: it can only be there to print or to assert."""
 
@@ -36,10 +39,6 @@ kernel_p = Primitive("mgpu_kernel")
 kernel_p.multiple_results = True
 
 
-def _has_no_outputs(kernel: TracedKernel) -> bool:
-    return all(buffer.role not in (Role.IN_OUT, Role.OUTPUT) for buffer in kernel.buffers)
-
-
 @kernel_p.def_impl
 def _run_eagerly(*operands: Any, kernel: TracedKernel) -> Any:
     with jax.disable_jit(False):
@@ -48,8 +47,8 @@ def _run_eagerly(*operands: Any, kernel: TracedKernel) -> Any:
 
 @kernel_p.def_effectful_abstract_eval
 def _result_types(*operands: Any, kernel: TracedKernel) -> tuple[list[Any], set[Any]]:
-    results = [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in kernel.results]
-    return results, {_RUNS_ANYWAY} if _has_no_outputs(kernel) else set()
+    results = [meshes.result_type(buffer.shape, buffer.dtype, operands) for buffer in kernel.results]
+    return results, set() if kernel.has_outputs else {_RUNS_ANYWAY}
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, kernel: TracedKernel) -> Any:
@@ -58,7 +57,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, kernel: TracedKernel) -> Any
     custom_call = jax.ffi.ffi_lowering(
         native.CALL_TARGET,
         operand_output_aliases={operand: result for result, operand in enumerate(in_outs)},
-        has_side_effect=_has_no_outputs(kernel),
+        has_side_effect=not kernel.has_outputs,
     )
     hidden = [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in kernel.hidden_buffers]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, *hidden])

@@ -51,6 +51,11 @@ class TracedKernel:
         return [buffer for buffer in self.buffers if buffer.role != Role.INPUT]
 
     @property
+    def has_outputs(self) -> bool:
+        """Whether its function returns anything."""
+        return any(buffer.role in (Role.IN_OUT, Role.OUTPUT) for buffer in self.buffers)
+
+    @property
     def hidden_buffers(self) -> list[Buffer]:
         """The buffers that a launch takes after `buffers`, and JAX never sees: a batch's table of tensor maps."""
         copies = len(self.program.batch.copied_maps) if self.program.batch else 0

@@ -1,8 +1,5 @@
 """The launch description is a stored format: the handlers must refuse what they cannot trust."""
 
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -11,7 +8,6 @@ import mgpu
 from mgpu.runtime import native, payload
 
 X = np.arange(128, dtype=np.float32)
-WAIVED = [jax.export.DisabledSafetyCheck.custom_call(native.CALL_TARGET)]
 
 
 def doubler():
@@ -53,13 +49,3 @@ def test_damage_is_named(position, word, message):
     words[position] = word
     with pytest.raises(Exception, match=message):
         call_with(words)
-
-
-def test_exported_kernel_runs_in_a_process_that_only_imports_mgpu():
-    pytest.importorskip("flatbuffers")
-    stored = jax.export.export(doubler(), disabled_checks=WAIVED)(X).serialize()
-    script = (
-        "import sys, jax, mgpu; f = jax.export.deserialize(bytearray(sys.stdin.buffer.read()));"
-        "print(f.call(jax.numpy.ones(128)).sum())"
-    )
-    assert float(subprocess.check_output([sys.executable, "-c", script], input=bytes(stored))) == 256

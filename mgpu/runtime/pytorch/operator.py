@@ -63,9 +63,7 @@ class Launcher:
         device = self._device_of([*inputs, *results])
         kernel, written = self._traces.get(_target(device)), [_addressable(x) for x in results]
         if any(_overlap(x, y) for x, y in itertools.combinations(results, 2)):
-            raise ValueError(
-                f"Two in-outs of {kernel.program.entry} share memory. Clone one of them."
-            )
+            raise ValueError(f"Two in-outs of {kernel.program.entry} share memory. Clone one of them.")
         read = [x.clone() if any(_overlap(x, y) for y in written) else x for x in map(_addressable, inputs)]
         sizes = [buffer.packed_bytes for buffer in kernel.buffers[len(read) + len(written) :]]
         workspaces = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]

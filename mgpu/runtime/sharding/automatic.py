@@ -1,0 +1,132 @@
+"""Splitting a function over Auto axes, where only XLA's partitioner knows how the arrays lie."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from mgpu.runtime import devices
+from mgpu.runtime.sharding.signature import Dims, Signature, Split, spec_of, summed_axes
+
+# It takes arrays, and returns a list of them.
+Flat = Callable[..., list[Any]]
+
+
+def add_partial_sums(results: Sequence[Any], signature: Signature, split: Split) -> list[Any]:
+    """Completes one device's results."""
+    axes = (summed_axes(dims, split) for dims in signature.results)
+    return [jax.lax.psum(x, summed) if summed else x for x, summed in zip(results, axes, strict=True)]
+
+
+def split_by_xla(function: Flat, signature: Signature) -> Flat:
+    """Returns the function as an op that XLA can partition, with the rules for `vmap` and `grad` that it lacks."""
+    mappable = jax.custom_batching.custom_vmap(lambda *operands: _custom_op(function, signature)(*operands))
+
+    @mappable.def_vmap
+    def batch_rule(_: int, is_mapped: list[bool], *operands: Any) -> Any:
+        mapped = jax.vmap(function, tuple(0 if flag else None for flag in is_mapped))
+        return split_by_xla(mapped, signature.batched(is_mapped))(*operands), [True] * len(signature.results)
+
+    def forward(*primals: Any) -> Any:
+        operands = [primal.value for primal in primals]
+        return differentiable(*operands), (operands, {i: None for i, primal in enumerate(primals) if primal.perturbed})
+
+    def backward(residuals: Any, cotangents: list[Any]) -> Any:
+        operands, wanted = residuals
+        given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
+        pull = _transposed(function, signature, list(wanted), list(given))
+        gradients = dict(zip(wanted, pull(*operands, *given.values()), strict=True))
+        return tuple(gradients.get(i) for i in range(len(operands)))
+
+    differentiable = jax.custom_vjp(lambda *operands: mappable(*operands))
+    differentiable.defvjp(forward, backward, symbolic_zeros=True)
+    return differentiable
+
+
+def _transposed(function: Flat, signature: Signature, wanted: list[int], given: list[int]) -> Flat:
+    """Returns the gradients of the operands in `wanted`, from all operands and the cotangents of those in `given`."""
+    count = len(signature.operands)
+
+    def pull(*arrays: Any) -> list[Any]:
+        def chosen_results(chosen: dict[int, Any]) -> list[Any]:
+            results = function(*(chosen.get(i, x) for i, x in enumerate(arrays[:count])))
+            return [results[i] for i in given]
+
+        (gradients,) = jax.vjp(chosen_results, {i: arrays[i] for i in wanted})[1](list(arrays[count:]))
+        return [gradients[i] for i in wanted]
+
+    operands = signature.operands + tuple(signature.results[i] for i in given)
+    return split_by_xla(jax.jit(pull), Signature(operands, tuple(signature.operands[i] for i in wanted)))
+
+
+def _custom_op(function: Flat, signature: Signature) -> Flat:
+    target = devices.current_target().name  # XLA calls back later, and maybe on another thread.
+
+    def partition(named_mesh: Any, operands: Any, results: Any) -> Any:
+        arrays = [*operands, *results]
+        mesh = _finest_mesh(named_mesh, arrays[0])
+        split = signature.split(arrays, [_spec_on(mesh, array) for array in arrays], mesh.shape)
+        shardings = [NamedSharding(mesh, spec_of(dims, split)) for dims in signature.operands + signature.results]
+
+        def on_each_device(*shards: Any) -> list[Any]:
+            with devices.target(target), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return add_partial_sums(function(*shards), signature, split)
+
+        return mesh, on_each_device, shardings[len(operands) :], tuple(shardings[: len(operands)])
+
+    op = custom_partitioning(lambda *operands: function(*operands))
+    op.def_partition(partition, decode_shardings=False, sharding_rule=functools.partial(_shardy_rule, signature))
+    return op
+
+
+def _finest_mesh(named_mesh: Any, array: Any) -> Mesh:
+    """Returns the devices on axes of prime sizes. XLA may split by part of an axis, for which JAX has no name."""
+    listed, primes = list(array.sharding.devices_indices_map(array.shape)), []
+    for size in named_mesh.axis_sizes or (len(listed),):
+        while size > 1:
+            primes.append(next(factor for factor in range(2, size + 1) if size % factor == 0))
+            size //= primes[-1]
+    return Mesh(np.reshape(listed, primes), tuple(f"mgpu{number}" for number in range(len(primes))))
+
+
+def _spec_on(mesh: Mesh, array: Any) -> PartitionSpec:
+    """Returns the axes along which each dimension's shards differ, the slowest first."""
+    slices, units = array.sharding.devices_indices_map(array.shape), np.eye(mesh.devices.ndim, dtype=int)
+    neighbours = {axis: slices[mesh.devices[tuple(unit)]] for axis, unit in zip(mesh.axis_names, units, strict=True)}
+    steps = [
+        {parts[dim].start: axis for axis, parts in neighbours.items() if parts[dim].start} for dim in range(array.ndim)
+    ]
+    return PartitionSpec(*(tuple(axes[step] for step in sorted(axes, reverse=True)) for axes in steps))
+
+
+def _shardy_rule(signature: Signature, _: Any, operands: list[Any], results: list[Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the signature in the notation of XLA's partitioner, where a name has one size."""
+    arrays = [*operands, *results]
+    parts, numbers = signature.parts(arrays), itertools.count()
+    factors = {name: f"f{next(numbers)}" for name, count in parts.items() if count > 1}
+    whole: list[str] = []
+    sizes: dict[str, int] = {}
+
+    def spell(name: str | None, size: int) -> str:
+        if name in factors and size == parts[name]:
+            return factors[name]
+        whole.append(rest := f"f{next(numbers)}")
+        if name not in factors:
+            return rest
+        sizes.update({factors[name]: parts[name], rest: size // parts[name]})
+        return f"({factors[name]} {rest})"
+
+    def term(dims: Dims, array: Any) -> str:
+        return " ".join(map(spell, dims, array.shape))
+
+    terms, count = list(map(term, signature.operands + signature.results, arrays)), len(signature.operands)
+    text = f"{', '.join(terms[:count])} -> {', '.join(terms[count:])}"
+    alone = re.findall(r"f\d+", re.sub(r"\(.*?\)", "", text))  # Only the others may be given a size.
+    return text, {"need_replication_factors": tuple(whole), **{f: n for f, n in sizes.items() if f not in alone}}
