@@ -33,7 +33,8 @@ def batched(program: Program, axes: Sequence[BatchAxis]) -> Program:
         else:
             copied.append(number)
     batch = Batch(tuple(axes), steps, tuple(copied))
-    result = dataclasses.replace(program, tensor_maps=tuple(maps), batch=batch)
+    # Only the blocks of one element need to run together, and a cooperative launch would demand it of all.
+    result = dataclasses.replace(program, tensor_maps=tuple(maps), batch=batch, is_cooperative=False)
     if result.launch_grid[0] > _MOST_BLOCKS:
         raise ValueError(
             f"jax.vmap would launch {batch.size:,} grids of {program.grid} at once, and one launch takes "

@@ -94,8 +94,12 @@ def _optimise(module: Any, machine: Any) -> None:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     # A kernel's author decides what is unrolled and what is a vector.
     tuning.loop_unrolling = tuning.loop_interleaving = tuning.loop_vectorization = tuning.slp_vectorization = False
-    with llvm.create_pass_builder(machine, tuning) as builder, builder.getModulePassManager() as passes:
+    with llvm.create_pass_builder(machine, tuning) as builder:
+        passes = builder.getModulePassManager()
         passes.run(module, builder)
+        # llvmlite's `close` finds another base class's `_dispose` first, and so leaks the passes: 70 KB a kernel.
+        llvm.NewPassManager._dispose(passes)
+        passes.detach()
 
 
 def generate_ptx(translation: Translation, target: Target) -> tuple[str, str]:

@@ -64,7 +64,7 @@ def check_resident(program: Program, registers: int = _REGISTERS_AT_A_TIME) -> N
         (warps_in_a_bank * _REGISTER_BANKS // warps, f"their {registers} registers a thread"),
         key=lambda entry: entry[0],
     )
-    if (blocks := math.prod(program.launch_grid)) > fitting * target.multiprocessors:
+    if (blocks := math.prod(program.grid)) > fitting * target.multiprocessors:
         raise ValueError(
             f"A GridBarrier needs all {blocks:,} blocks to run at once, but {target.name} holds "
             f"{fitting * target.multiprocessors:,}: {fitting} on each of {target.multiprocessors} multiprocessors, "

@@ -53,9 +53,8 @@ def _own_target(device: Any) -> Target:
     )
 
 
-def assembled_for(built_for: Target) -> Target:
+def assembled_for(built_for: Target, device: Any | None) -> Target:
     """Returns the target to assemble a kernel's PTX for: the GPU's own, if the kernel is for an earlier generation."""
-    device = gpu_in_use()
     is_earlier = device is not None and built_for.capability[0] < _capability(device)[0]
     return _own_target(device) if built_for.is_portable and is_earlier else built_for
 

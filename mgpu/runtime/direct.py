@@ -19,8 +19,8 @@ class _HostCall(ctypes.Structure):
     )
 
 
-def _host_call(kernel: TracedKernel, platform: str) -> _HostCall:
-    call = kernel.call_attributes(platform)
+def _host_call(kernel: TracedKernel, platform: str, gpu: Any = None) -> _HostCall:
+    call = kernel.call_attributes(platform, gpu)
     words, code = call["launch"], call["code"]
     return _HostCall(words.tobytes(), len(words), code, len(code), call["entry"].encode())
 
@@ -49,10 +49,11 @@ class SimulatedKernel:
 class GpuKernel:
     """A kernel's module, which is unloaded with this object."""
 
-    def __init__(self, kernel: TracedKernel) -> None:
+    def __init__(self, kernel: TracedKernel, gpu: Any) -> None:
+        call = _host_call(kernel, "cuda", gpu)
         self._library, self._handle = native.library("launch"), ctypes.c_void_p()
         self._context = f"The kernel {kernel.program.entry} cannot run. "
-        _call(self._library.mgpu_kernel_create, ctypes.byref(_host_call(kernel, "cuda")), ctypes.byref(self._handle))
+        _call(self._library.mgpu_kernel_create, ctypes.byref(call), ctypes.byref(self._handle))
         self._unload = weakref.finalize(self, self._library.mgpu_kernel_destroy, self._handle)
         self._unload.atexit = False  # The driver may have shut down by then.
 

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from mgpu.ir import errors
-from mgpu.runtime import native
+from mgpu.runtime import devices, native
 from mgpu.runtime.batching import batch_rule
 from mgpu.runtime.payload import Role
 from mgpu.runtime.sharding import meshes
@@ -61,7 +61,9 @@ def _lower(platform: str, ctx: Any, *operands: Any, kernel: TracedKernel) -> Any
     )
     hidden = [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in kernel.hidden_buffers]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, *hidden])
-    return custom_call(ctx, *operands, **kernel.call_attributes(platform))[: len(kernel.results)]
+    runs_here = platform != "cpu" and not ctx.module_context.lowering_parameters.for_export
+    attributes = kernel.call_attributes(platform, devices.gpu_in_use() if runs_here else None)
+    return custom_call(ctx, *operands, **attributes)[: len(kernel.results)]
 
 
 for _platform in ("cpu", "cuda"):

@@ -1,6 +1,7 @@
 """A kernel's traces and compilations, one for each target that it has been used on."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 from collections.abc import Collection
@@ -18,6 +19,7 @@ from mgpu.lang.addresses import GLOBAL_ALIGNMENT_BYTES
 from mgpu.lang.grid_barrier import check_resident
 from mgpu.lang.kernel import KernelSpec
 from mgpu.lang.scalars import round_up
+from mgpu.runtime import devices
 from mgpu.runtime.payload import Buffer, Role, encode_launch
 
 
@@ -73,21 +75,22 @@ class TracedKernel:
         """Compiles the kernel, on the first call."""
         if self._compiled is None:
             compiled = CompiledKernel(self.program)
-            if self.program.is_cooperative:
-                check_resident(self.program, compiled.resources.registers)
+            if self._unbatched.is_cooperative:
+                check_resident(self._unbatched, compiled.resources.registers)
             self._compiled = compiled
         return self._compiled
 
-    def call_attributes(self, platform: str) -> dict[str, Any]:
-        """Returns all that the handler of "cpu" or "cuda" needs to launch it."""
+    def call_attributes(self, platform: str, gpu: Any = None) -> dict[str, Any]:
+        """Returns all that the handler of "cpu" or "cuda" needs. `gpu` is the one that will run it, if known."""
         compiled = self.compiled()
         dumps.dump(compiled)
         if platform == "cpu":
             compiled.check_registers(always=dumps.is_switched_on("MGPU_ASSEMBLE"))
+        program = dataclasses.replace(self.program, target=devices.assembled_for(self.program.target, gpu))
         return {
-            "launch": encode_launch(self.program, self.buffers + self.hidden_buffers),
+            "launch": encode_launch(program, self.buffers + self.hidden_buffers),
             "entry": compiled.name,
-            "code": compiled.ptx.encode() if platform == "cpu" else compiled.cubin,
+            "code": compiled.ptx.encode() if platform == "cpu" else compiled.cubin_for(program.target),
         }
 
 

@@ -55,10 +55,8 @@ def test_registers_count_once_ptxas_has_run():
         mgpu.compile(kernel, x)
 
 
-def test_a_batch_must_be_resident_too():
+def test_a_batch_need_not_be_resident_at_once():
     kernel = build(
         lambda ctx, x, out, s: rotate_twice(ctx, out, s), [array(())], array((3,)), scratch_for(3), threads=64, blocks=3
     )
-    np.testing.assert_array_equal(jax.vmap(kernel)(np.zeros(2, np.int32)), [[2, 0, 1]] * 2)
-    with pytest.raises(ValueError, match="all 30,000 blocks"):
-        jax.vmap(kernel)(np.zeros(10_000, np.int32))
+    np.testing.assert_array_equal(jax.vmap(kernel)(np.zeros(1500, np.int32)), [[2, 0, 1]] * 1500)

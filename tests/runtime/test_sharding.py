@@ -143,6 +143,17 @@ def test_a_dimension_that_stays_whole_is_gathered(kinds):
     assert_array_equal(reverse(place(make_mesh(kinds), x, "data", "model"), None)["x"], x * x[:, ::-1])
 
 
+@KINDS
+def test_a_result_that_the_gradient_needs_is_not_computed_again(kinds):
+    square = jax.custom_vjp(lambda x: product(x, x))
+    square.defvjp(lambda x: (y := square(x), (x, y)), lambda saved, g: (product(g, 2 * saved[1] / saved[0]),))
+    x = place(make_mesh(kinds), X + 1, "model")
+    step = jax.jit(jax.value_and_grad(lambda x: mgpu.partitioned(square, "m -> m")(x).sum()))
+    with jax.set_mesh(x.sharding.mesh):
+        assert step.lower(x).compile().as_text().count('custom_call_target="mgpu_kernel"') == 2
+        assert_array_equal(step(x)[1], 2 * X + 2)
+
+
 def test_a_shared_operands_gradient_is_summed_in_shard_map():
     mesh, a, b = make_mesh((AUTO, AUTO)), integers(4, 8), integers(8, 4)
     specs = {"in_specs": (P("data"), P(None, "model")), "out_specs": P("data", "model")}

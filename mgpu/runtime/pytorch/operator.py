@@ -80,7 +80,7 @@ class Launcher:
         if device.type == "cpu":
             self._simulated(kernel).launch(addresses)
             return
-        loaded = self._on_gpu(kernel)
+        loaded = self._on_gpu(kernel, _gpu(device.index))
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():
                 loaded.keep_loaded()

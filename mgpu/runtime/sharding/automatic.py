@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -36,13 +37,18 @@ def split_by_xla(function: Flat, signature: Signature) -> Flat:
 
     def forward(*primals: Any) -> Any:
         operands = [primal.value for primal in primals]
-        return differentiable(*operands), (operands, {i: None for i, primal in enumerate(primals) if primal.perturbed})
+        results = differentiable(*operands)
+        saved = {i: results[i] for i in signature.unsummed_results()}
+        return results, (operands, saved, {i: None for i, primal in enumerate(primals) if primal.perturbed})
 
     def backward(residuals: Any, cotangents: list[Any]) -> Any:
-        operands, wanted = residuals
+        operands, saved, wanted = residuals
         given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
-        pull = _transposed(function, signature, list(wanted), list(given))
-        gradients = dict(zip(wanted, pull(*operands, *given.values()), strict=True))
+        arrays, tree = jax.tree.flatten((operands, saved, given))
+        dims = signature.operands + tuple(signature.results[i] for i in (*saved, *given))
+        transposed = Signature(dims, tuple(signature.operands[i] for i in wanted))
+        pull = jax.jit(lambda *shards: _gradients(function, list(wanted), *jax.tree.unflatten(tree, shards)))
+        gradients = dict(zip(wanted, split_by_xla(pull, transposed)(*arrays), strict=True))
         return tuple(gradients.get(i) for i in range(len(operands)))
 
     differentiable = jax.custom_vjp(lambda *operands: mappable(*operands))
@@ -50,20 +56,25 @@ def split_by_xla(function: Flat, signature: Signature) -> Flat:
     return differentiable
 
 
-def _transposed(function: Flat, signature: Signature, wanted: list[int], given: list[int]) -> Flat:
-    """Returns the gradients of the operands in `wanted`, from all operands and the cotangents of those in `given`."""
-    count = len(signature.operands)
+def _gradients(
+    function: Flat, wanted: list[int], operands: list[Any], saved: dict[int, Any], cotangents: dict[int, Any]
+) -> list[Any]:
+    """Returns one device's gradients of the operands in `wanted`.
 
-    def pull(*arrays: Any) -> list[Any]:
-        def chosen_results(chosen: dict[int, Any]) -> list[Any]:
-            results = function(*(chosen.get(i, x) for i, x in enumerate(arrays[:count])))
-            return [results[i] for i in given]
+    Nothing says how other residuals than operands and results would be split, so those are computed again.
+    """
 
-        (gradients,) = jax.vjp(chosen_results, {i: arrays[i] for i in wanted})[1](list(arrays[count:]))
-        return [gradients[i] for i in wanted]
+    def of_wanted(*chosen: Any) -> list[Any]:
+        replaced = dict(zip(wanted, chosen, strict=True))
+        return function(*(replaced.get(i, x) for i, x in enumerate(operands)))
 
-    operands = signature.operands + tuple(signature.results[i] for i in given)
-    return split_by_xla(jax.jit(pull), Signature(operands, tuple(signature.operands[i] for i in wanted)))
+    def zero(x: Any) -> Any:
+        return jnp.zeros_like(x) if jnp.issubdtype(x.dtype, jnp.inexact) else np.zeros(x.shape, jax.dtypes.float0)
+
+    results, pullback = jax.vjp(of_wanted, *(operands[i] for i in wanted))
+    known = {id(results[i]): x for i, x in saved.items()}
+    pullback = jax.tree.map(lambda residual: known.get(id(residual), residual), pullback)
+    return list(pullback([cotangents[i] if i in cotangents else zero(x) for i, x in enumerate(results)]))
 
 
 def _custom_op(function: Flat, signature: Signature) -> Flat:

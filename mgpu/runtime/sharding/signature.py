@@ -72,6 +72,11 @@ class Signature:
         operands = tuple((name,) * mapped + dims for mapped, dims in zip(is_mapped, self.operands, strict=True))
         return Signature(operands, tuple((name, *dims) for dims in self.results))
 
+    def unsummed_results(self) -> list[int]:
+        """Returns the positions of the results that no split leaves as partial sums."""
+        names = set(itertools.chain(*self.operands)) - {None}
+        return [position for position, dims in enumerate(self.results) if names <= set(dims)]
+
     def parts(self, arrays: Sequence[Any]) -> dict[str, int]:
         """Returns the most parts that each name can be split into. `arrays` are the operands, then the results."""
         parts: dict[str, int] = {name: 0 for dims in self.operands for name in dims if name}
