@@ -5,8 +5,6 @@ import sys
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 from small_kernels import X, adder, array, integers, kernel, tma_scaler
 
@@ -50,16 +48,6 @@ def test_the_wrong_gpu_is_named():
         stored = exported(adder(), X)
     with pytest.raises(Exception, match=r"built for sm_\d+, and this GPU is sm_\d+"):
         np.asarray(call(stored, X))
-
-
-def test_a_function_split_over_explicit_axes():
-    mesh = jax.make_mesh((8,), ("rows",), (AxisType.Explicit,), devices=jax.devices("cpu"))
-    x = jax.device_put(integers(8, 128), NamedSharding(mesh, P("rows")))
-    assert_array_equal(call(exported(jax.jit(jax.vmap(adder())), x, platforms=["cpu"]), x), x + 1)
-
-
-def test_a_partitioned_function_on_one_device():
-    assert_array_equal(call(exported(mgpu.partitioned(adder(), "_ -> _"), X), X), X + 1)
 
 
 def test_a_symbolic_batch_is_refused():

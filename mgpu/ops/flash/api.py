@@ -163,7 +163,13 @@ def _attention(problem: Problem, with_lse: bool, q: Any, k: Any, v: Any, lengths
     if _is_empty(problem):
         return _shaped_like(q, _nothing_seen(problem), with_lse)
     operands = (x.reshape(problem.batch, *x.shape[-3:]) for x in (q, k, v))
-    return _shaped_like(q, _differentiable(problem, with_lse, *operands, jax.tree.map(as_i32, lengths)), with_lse)
+    # Only a query whose position does not matter can be moved to another device.
+    s = "s" if problem.before is None and problem.after is None and lengths[0] is None else "_"
+    on_shards = mgpu.partitioned(
+        lambda q, k, *rest: _differentiable(_for_shards(problem, q, k), with_lse, q, k, *rest),
+        f"b {s} h _, b _ h _, b _ h _, b -> b {s} h _, b {s} h",
+    )
+    return _shaped_like(q, on_shards(*operands, jax.tree.map(as_i32, lengths)), with_lse)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -171,7 +177,17 @@ def _paged_attention(problem: Problem, with_lse: bool, q: Any, k: Any, v: Any, t
     if _is_empty(problem):
         return _shaped_like(q, _nothing_seen(problem), with_lse)
     operands = q.reshape(problem.results[0].shape), k, v, (None, as_i32(lengths)), as_i32(table)
-    return _shaped_like(q, decode(problem, choose_decoding_config(problem), *operands), with_lse)
+
+    @mgpu.partitioned(rule="b _ h _, _ _ h _, _ _ h _, b, b _ -> b _ h _, b _ h")
+    def on_shards(q: Any, k: Any, *rest: Any) -> Any:
+        own = _for_shards(problem, q, k)
+        return decode(own, choose_decoding_config(own), q, k, *rest)
+
+    return _shaped_like(q, on_shards(*operands), with_lse)
+
+
+def _for_shards(problem: Problem, q: Any, k: Any) -> Problem:
+    return dataclasses.replace(problem, batch=q.shape[0], queries=q.shape[1], heads=q.shape[2], kv_heads=k.shape[2])
 
 
 def _has_few_queries(problem: Problem) -> bool:

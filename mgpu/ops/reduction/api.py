@@ -52,11 +52,17 @@ def reduce(
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if op in _NEED_AN_ELEMENT and any(x.shape[dim] == 0 for dim in axes):
         raise ValueError(f"{op!r} has no value for no elements, and an axis {axes} of shape {x.shape} is empty.")
-    result: jax.Array = _reduce(x, op, axes, bool(nan_propagate), tuning or Tuning(), mgpu.current_target())
+    options = {"nan_propagate": bool(nan_propagate), "tuning": tuning or Tuning(), "target": mgpu.current_target()}
+    result: jax.Array = _along_kept_axes(x.ndim, axes)(x, op=op, axes=axes, **options)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+@functools.cache
+def _along_kept_axes(rank: int, axes: tuple[int, ...]) -> Any:
+    names = " ".join("_" if dim in axes else f"d{dim}" for dim in range(rank))
+    return mgpu.partitioned(_reduce, f"{names} -> {names.replace('_', '')}")
+
+
 def _reduce(x: jax.Array, op: str, axes: tuple[int, ...], nan_propagate: bool, tuning: Tuning, target: Any) -> Any:
     kept = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
     if not math.prod(kept):

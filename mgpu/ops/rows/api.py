@@ -1,12 +1,12 @@
 """`softmax`, `rms_norm`, `layer_norm` and `cross_entropy`: they check their arguments, and flatten them to matrices."""
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+import mgpu
 from mgpu.ops.arguments import as_i32, check_array, static_number
 from mgpu.ops.rows import kernels
 
@@ -64,24 +64,24 @@ def _checked_norm(op: str, x: Any, affine: dict[str, Any], eps: Any, is_centered
             raise ValueError(f"{op}'s {name} must have shape {x.shape[-1:]}, as a row of x, and has {vector.shape}.")
     if (eps := static_number(op, "eps", eps)) < 0:
         raise ValueError(f"{op}'s eps is added under a square root, so it must not be negative, and is {eps}.")
-    return _normalize(x, affine, eps, is_centered)
+    return _normalize(x, affine, eps=eps, is_centered=is_centered)
 
 
 def _as_matrix(x: jax.Array) -> jax.Array:
     return x.reshape(-1, x.shape[-1])
 
 
-@jax.jit
+@mgpu.partitioned(rule="... _ -> ... _")
 def _softmax(x: jax.Array) -> jax.Array:
     return kernels.softmax(_as_matrix(x)).reshape(x.shape) if x.size else x
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _normalize(x: jax.Array, affine: dict[str, jax.Array], eps: float, is_centered: bool) -> jax.Array:
+@mgpu.partitioned(rule="... _, _ -> ... _")
+def _normalize(x: jax.Array, affine: dict[str, jax.Array], *, eps: float, is_centered: bool) -> jax.Array:
     return kernels.normalize(_as_matrix(x), affine, eps, is_centered).reshape(x.shape) if x.size else x
 
 
-@jax.jit
+@mgpu.partitioned(rule="... _, ... -> ...")
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     if not labels.size:
         return jnp.zeros(labels.shape, jnp.float32)

@@ -13,37 +13,45 @@ from mgpu.runtime.sharding.automatic import Flat, add_partial_sums, split_by_xla
 from mgpu.runtime.sharding.signature import Rule, Signature, spec_of
 
 
-def partitioned(fn: Callable[..., Any], rule: str) -> Callable[..., Any]:
-    """Returns `fn`, jitted, and able to run on the shards of sharded arguments without gathering them.
+def partitioned(fn: Callable[..., Any] | None = None, rule: str = "") -> Callable[..., Any]:
+    """Returns a function that jits `fn`, and runs it on the shards of sharded arguments without gathering them.
 
     `rule` names the dimensions of each argument and result, as in `"... m k, k n -> ... m n"`. Dimensions of one
     name are split together, `_` stays whole, and so does a size of 1. A result that lacks a name is summed over its
-    parts. `fn` gets the shards, so it must build its kernels from their shapes, and take every array as an argument.
+    parts. `fn` gets the shards, so it must build its kernels from their shapes, and take every array by position.
+    Keyword arguments are static. Without `fn`, this returns a decorator.
     """
     with errors.user_errors():
         terms = Rule.parse(rule)
-    whole = jax.jit(fn)
+    if fn is None:
+        return functools.partial(partitioned, rule=rule)
 
-    @functools.wraps(fn)
-    def call(*arguments: Any) -> Any:
-        operands, tree = jax.tree.flatten(arguments)
-        avals = [jax.typeof(x) for x in operands]
-        # Inside `shard_map`, the gradient of any operand differs between devices wherever one of them does.
-        operands = [meshes.varying_along(meshes.varying_axes(avals), x) for x in operands]
-        # Shardings given to an outer jit do not show in the types.
-        if not may_be_split(operands) and not (meshes.mesh_of(avals).empty and jax.device_count() > 1):
-            return whole(*jax.tree.unflatten(tree, operands))
-        results = whole.eval_shape(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments))
-        with errors.user_errors():
-            signature = terms.signature(arguments, results)
-        shapes, result_tree = jax.tree.flatten(results)
+    def call(options: tuple[Any, ...], *arguments: Any) -> Any:
+        return _call_on_shards(functools.partial(fn, **dict(options)), terms, arguments)
 
-        def flat(*shards: Any) -> list[Any]:
-            return jax.tree.leaves(whole(*jax.tree.unflatten(tree, shards)))
+    call.__name__ = getattr(fn, "__name__", "partitioned")
+    jitted = jax.jit(call, static_argnums=0)
+    return functools.wraps(fn, updated=())(lambda *arguments, **options: jitted(tuple(options.items()), *arguments))
 
-        return jax.tree.unflatten(result_tree, run_split(flat, signature, operands, shapes))
 
-    return jax.jit(call)
+def _call_on_shards(fn: Callable[..., Any], rule: Rule, arguments: Sequence[Any]) -> Any:
+    operands, tree = jax.tree.flatten(arguments)
+    avals = [jax.typeof(x) for x in operands]
+    # Inside `shard_map`, the gradient of any operand differs between devices wherever one of them does.
+    operands = [meshes.varying_along(meshes.varying_axes(avals), x) for x in operands]
+    # Shardings given to an outer jit do not show in the types.
+    if not may_be_split(operands) and not (meshes.mesh_of(avals).empty and jax.device_count() > 1):
+        results = fn(*jax.tree.unflatten(tree, operands))
+        rule.signature(arguments, results)  # A wrong rule shows on one device too.
+        return results
+    traced_once = jax.jit(fn)
+    results = traced_once.eval_shape(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments))
+    shapes, result_tree = jax.tree.flatten(results)
+
+    def flat(*shards: Any) -> list[Any]:
+        return jax.tree.leaves(traced_once(*jax.tree.unflatten(tree, shards)))
+
+    return jax.tree.unflatten(result_tree, run_split(flat, rule.signature(arguments, results), operands, shapes))
 
 
 def may_be_split(operands: Sequence[Any]) -> bool:

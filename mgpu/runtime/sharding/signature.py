@@ -10,6 +10,8 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from mgpu.ir import errors
+
 # A name for each dimension of an array, or None if it stays whole.
 Dims = tuple[str | None, ...]
 # The mesh axes that split the dimensions of each name.
@@ -39,7 +41,8 @@ class Rule:
     def signature(self, arguments: Sequence[Any], results: Any) -> "Signature":
         """Applies the rule to pytrees of arrays. A term holds for each array of its pytree."""
         results = results if len(self.results) > 1 and isinstance(results, (tuple, list)) else [results]
-        return Signature(_named(self.arguments, arguments, "arguments"), _named(self.results, results, "results"))
+        with errors.user_errors():
+            return Signature(_named(self.arguments, arguments, "arguments"), _named(self.results, results, "results"))
 
 
 def _named(terms: Sequence[str], trees: Sequence[Any], role: str) -> tuple[Dims, ...]:

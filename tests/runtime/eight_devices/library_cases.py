@@ -1,0 +1,76 @@
+"""Each op of the library runs on shards, gathers nothing, and gives what it gives on one device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from meshes import AUTO, EXPLICIT, make_mesh, place, run
+
+from mgpu import ops
+
+KINDS = pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT)], ids=str)
+D, M = "data", "model"
+
+
+def normal(*shape, dtype=np.float16):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def causal(q, k, v, lengths):
+    return ops.attention(q, k, v, is_causal=True, key_value_seq_lengths=lengths)
+
+
+ROWS, VECTOR = (normal(2, 4, 64), D, M), (normal(64),)
+QUERY, KEY = (normal(2, 40, 8, 64), D, None, M), (normal(2, 48, 4, 64), D, None, M)
+ONE_HEAD, PAGES = (normal(2, 48, 1, 64), D), (normal(4, 16, 4, 64), None, None, M)
+LENGTHS = (np.int32([30, 17]), D)
+
+# A function, and each argument followed by the axes that shard it.
+DIFFERENTIABLE = {
+    "softmax": (ops.softmax, ROWS),
+    "rms_norm": (ops.rms_norm, ROWS, VECTOR),
+    "layer_norm": (ops.layer_norm, ROWS, VECTOR, VECTOR),
+    "cross_entropy": (ops.cross_entropy, ROWS, (np.arange(8, dtype=np.int32).reshape(2, 4), D, M)),
+    "attention": (causal, QUERY, KEY, KEY, LENGTHS),
+    "attention to one head": (ops.attention, (normal(2, 160, 2, 64), D, M), ONE_HEAD, ONE_HEAD),
+}
+OTHERS = {
+    "reduce": (functools.partial(ops.reduce, op="max", axis=2), ROWS),
+    "paged_attention": (
+        *(ops.paged_attention, (normal(2, 8, 64), D, M), PAGES, PAGES),
+        *((np.int32([[3, 0], [1, 2]]), D), LENGTHS),
+    ),
+}
+
+
+def gradients(function):
+    def loss(*args):
+        return (function(*args).astype(jnp.float32) ** 2).sum()
+
+    return lambda *args: jax.grad(loss, [i for i, x in enumerate(args) if x.dtype != np.int32])(*args)
+
+
+def compare(function, arguments, kinds):
+    mesh = make_mesh(kinds)
+    with jax.set_mesh(mesh):
+        results, collectives = run(function, *(place(mesh, *argument) for argument in arguments))
+    expected = jax.device_get(jax.jit(function)(*(argument[0] for argument in arguments)))
+    for result, whole in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(result, whole, rtol=0, atol=3e-3 * np.abs(whole).max())
+    return collectives
+
+
+@KINDS
+@pytest.mark.parametrize("name", DIFFERENTIABLE | OTHERS)
+def test_an_op_needs_no_collective(name, kinds):
+    function, *arguments = (DIFFERENTIABLE | OTHERS)[name]
+    assert not compare(function, arguments, kinds)
+
+
+@KINDS
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_gradient_needs_only_sums(name, kinds):
+    function, *arguments = DIFFERENTIABLE[name]
+    assert compare(gradients(function), arguments, kinds) <= {"all-reduce"}
