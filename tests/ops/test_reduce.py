@@ -75,7 +75,7 @@ def test_on_other_targets(target):
         (np.ones((4, 4), np.float32), "sum", (0, 0), ValueError, "repeated"),
         (np.ones((4, 0), np.float32), "max", 1, ValueError, "no value for no elements"),
         (np.ones(4, jnp.int4), "sum", 0, TypeError, "8 bits or more"),
-        ([1.0], "sum", 0, TypeError, "takes an array"),
+        ([1.0], "sum", 0, TypeError, "must be an array"),
     ],
 )
 def test_bad_input_is_refused(x, op, axis, error, message):

@@ -1,6 +1,5 @@
 """`mgpu.ops.reduce`."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import mgpu
+from mgpu.ops.arguments import check_array
 from mgpu.ops.reduction import kernel
 from mgpu.ops.reduction.kernel import Pass
 from mgpu.ops.reduction.tiling import Tuning, choose_tiling
@@ -26,33 +26,25 @@ _JOINED_BY = {
 _NEED_AN_ELEMENT = ("max", "min", "absmax")
 
 
-def reduce(
-    x: Any,
-    op: str,
-    axis: int | Sequence[int] | None = None,
-    *,
-    nan_propagate: bool = True,
-    tuning: Tuning | None = None,
-) -> jax.Array:
+def reduce(x: Any, op: str, axis: int | Sequence[int] | None = None, *, nan_propagate: bool = True) -> jax.Array:
     """Reduces one axis of an array, several, or with None all. The result has the array's dtype.
 
     `op` is "sum", "prod", "max", "min", "abssum", "absmax", "and", "or" or "xor". Floats narrower than 32 bits are
     summed and multiplied in f32, and integers wrap. Without `nan_propagate`, a number beats NaN in a maximum or a
-    minimum. The same input always gives the same bits.
+    minimum. On one GPU, the same input always gives the same bits.
     """
-    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
-        raise TypeError(f"reduce takes an array, and got a {type(x).__name__}. Use jnp.asarray.")
+    check_array("reduce", "x", x, jnp.floating, jnp.integer, jnp.bool_)
     if op not in _JOINED_BY:
         raise ValueError(f"`op` is one of {', '.join(_JOINED_BY)}, and not {op!r}.")
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
-    if jnp.issubdtype(dtype, jnp.complexfloating) or jax.dtypes.itemsize_bits(dtype) < 8:
-        raise TypeError(f"reduce takes bools, and integers and real floats of 8 bits or more, not {dtype}. Convert it.")
+    if jax.dtypes.itemsize_bits(dtype) < 8:
+        raise TypeError(f"reduce takes elements of 8 bits or more, and not {dtype}. Use .astype().")
     if mgpu.is_signed(dtype) is None if op in ("and", "or", "xor") else dtype == np.bool_ and op.endswith("sum"):
         raise TypeError(f"{op!r} is not defined on {dtype}. Convert the array to an integer type.")
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if op in _NEED_AN_ELEMENT and any(x.shape[dim] == 0 for dim in axes):
         raise ValueError(f"{op!r} has no value for no elements, and an axis {axes} of shape {x.shape} is empty.")
-    options = {"nan_propagate": bool(nan_propagate), "tuning": tuning or Tuning(), "target": mgpu.current_target()}
+    options = {"nan_propagate": bool(nan_propagate), "tuning": Tuning(), "target": mgpu.current_target()}
     result: jax.Array = _along_kept_axes(x.ndim, axes)(x, op=op, axes=axes, **options)
     return result
 
@@ -85,6 +77,4 @@ def _reduce(x: jax.Array, op: str, axes: tuple[int, ...], nan_propagate: bool, t
         runs = runs if tiling.splits > 1 else runs[1:]
         work = Pass(op, nan_propagate, x.dtype, accumulator, accumulator if runs else dtype)
         x, op = kernel.build(shape, work, tiling)(x.reshape(shape)), _JOINED_BY[op]
-        if tiling.splits > 1:
-            tuning = dataclasses.replace(tuning, least_steps=4 * tuning.least_steps)
     return x.reshape(kept)

@@ -10,14 +10,16 @@ Triple = tuple[int, int, int]
 
 _VECTOR_BITS = 128
 _SECTOR_VECTORS, _LINE_VECTORS = 2, 8
+_MOST_SPLITS = 4096  # What one block joins in one step.
 _CACHED_BYTES = 8 << 20
 _FULL_BLOCKS = 8  # Of 256 threads, on one multiprocessor.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """The choices that only speed depends on. All are powers of two."""
+    """The choices that only speed depends on."""
 
+    # This and the next two are powers of two.
     threads: int = 256
     # The vectors that each thread loads before it uses the first.
     depth: int = 4
@@ -25,7 +27,9 @@ class Tuning:
     width: int = 32
     # Too few blocks for this many on each multiprocessor share out the axis, and a second launch joins their results.
     blocks_per_multiprocessor: int = 32
-    # The fewest tiles that are worth a block of their own.
+    # Blocks that take rows end cheaply, so more of them can even out the last wave.
+    row_blocks_per_multiprocessor: int = 96
+    # The fewest tiles that are worth a block of their own, once every multiprocessor is busy.
     least_steps: int = 4
 
 
@@ -55,7 +59,8 @@ def choose_tiling(shape: Triple, element_bits: int, tuning: Tuning, multiprocess
     across = min(inner, tuning.width, tuning.threads)
     # Narrower tiles make more blocks for fewer partial results. Less than a line is efficient only from the L2 cache.
     narrowest = _SECTOR_VECTORS if math.prod(shape) * element_bits < 8 * _CACHED_BYTES else _LINE_VECTORS
-    while across * vector > narrowest * longest and outer * inner // across < multiprocessors * _FULL_BLOCKS:
+    room, is_aligned = multiprocessors * _FULL_BLOCKS, shape[2] % (narrowest * longest) == 0
+    while is_aligned and across * vector > narrowest * longest and outer * inner // across < room:
         across //= 2
     along = min(tuning.threads // across, n, max(n // depth, mgpu.WARP_SIZE // across, 1))
     across = min(inner, tuning.threads // along)
@@ -71,8 +76,10 @@ def choose_tiling(shape: Triple, element_bits: int, tuning: Tuning, multiprocess
             digits.append(Digit(sizes[dim], axis, stride))
             stride *= sizes[dim]
     down, steps, side = map(mgpu.ceil_div, shape, tile)
-    wanted = multiprocessors * tuning.blocks_per_multiprocessor // (down * side)
-    splits = max(1, min(wanted, steps // tuning.least_steps))
+    blocks = tuning.blocks_per_multiprocessor if minor == 2 else tuning.row_blocks_per_multiprocessor
+    worthwhile = max(steps // tuning.least_steps, min(steps, room // 2 // (down * side)))
+    splits = min(multiprocessors * blocks // (down * side), worthwhile, _MOST_SPLITS)
+    splits = max(1, splits) if steps > tuning.least_steps else 1
     return Tiling(
         Layout(tile, tuple(digits), threads=mgpu.ThreadGroup(math.prod(threads))), (down, steps, side), splits
     )
