@@ -16,11 +16,13 @@ from mgpu.lang.array.slots import Slots
 from mgpu.lang.array.thread_values import presence
 from mgpu.lang.array.transfers import Transfer, describe_transfer, fill_slots, gathered_shape
 from mgpu.lang.divisibility import known_divisor
+from mgpu.lang.groups import check_fits, default_group, group_barrier
 from mgpu.lang.indexing import parse_indices
 from mgpu.lang.scalars import Scalar, all_of, convert, select, unwrap
 from mgpu.lang.threads import ThreadSubset, single_thread_predicate, warpgroup_barrier
 from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import coalesced_layout
+from mgpu.layouts.groups import WARPGROUP, ThreadGroup
 
 _COPY_BITS = (128, 64, 32)
 
@@ -44,17 +46,19 @@ def cp_async(
     """
     source = view_of(src)
     target = view_of(dst, swizzle, ref_type(dst).rank - ref_type(src).rank)
+    if barrier is not None and layout is not None and layout.bind(target.shape).threads != WARPGROUP:
+        raise ValueError("Only a warpgroup's copy can report to a barrier. Wait with await_cp_async(threads=).")
     _copy(source, target, _element_type(src, dst), layout, mask, fill, rows)
     _finish(barrier, arrive=True)
 
 
-def await_cp_async(allow_groups: int = 0) -> None:
-    """Waits until at most `allow_groups` of the warpgroup's latest `cp.async` copies are unfinished."""
+def await_cp_async(allow_groups: int = 0, *, threads: ThreadGroup | None = None) -> None:
+    """Waits until at most `allow_groups` of the latest `cp.async` copies of `threads` or the warpgroup are pending."""
     if not isinstance(allow_groups, int) or allow_groups < 0:
         raise ValueError(f"allow_groups must be a Python integer, 0 or more, and is {allow_groups}.")
     if targets.has("cp.async"):
         ptx.emit(f"cp.async.wait_group {allow_groups};")
-    warpgroup_barrier()
+    group_barrier(default_group() if threads is None else threads)
 
 
 def copy_slice(
@@ -76,7 +80,7 @@ def copy_slice(
     starts, lengths, dropped = parse_indices(gmem_slice, whole.shape, check_oob=False, allow_negative=True)
     source = _sliced(whole, starts, lengths, dropped)
     target = transformed_view(view_of(dst_ref, swizzle), source.shape, gmem_transform)
-    layout = coalesced_layout(source.shape, source.memory.element_bits)
+    layout = coalesced_layout(source.shape, source.memory.element_bits, default_group())
     mask = _inside(whole.shape, starts, lengths, dropped, layout) if check_bounds else None
     _copy(source, target, element, layout, mask, 0, None)
     _finish(barrier, arrive is not False)
@@ -129,7 +133,7 @@ def _copy(
     source: View, target: View, element: Type, layout: FragmentedLayout | None, mask: Any, fill: Any, rows: Any
 ) -> None:
     shape, is_signed = gathered_shape(source, rows), None if types.is_float(element) else False
-    layout = layout or coalesced_layout(shape, source.memory.element_bits)
+    layout = layout or coalesced_layout(shape, source.memory.element_bits, default_group())
     is_signed = fill.is_signed if isinstance(fill, FragmentedArray) else is_signed
     reading = describe_transfer(source, shape, layout, mask, rows)
     writing = describe_transfer(target, shape, layout, None, None)
@@ -172,6 +176,7 @@ def _finish(barrier: Any, arrive: bool) -> None:
         if targets.has("cp.async"):
             ptx.emit("cp.async.commit_group;")
         return
+    check_fits(WARPGROUP)
     # Each thread holds the phase open until its copies land. Only when all do may the counted arrival come.
     ptx.emit("cp.async.mbarrier.arrive.shared.b64 [$0];", barrier.get_ptr())
     warpgroup_barrier()

@@ -1,14 +1,15 @@
 """A thread's place in a `ThreadGroup`, and how the group's threads meet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Value, math_dialect
+from mgpu.lang.branches import reaches
 from mgpu.lang.scalars import Scalar, all_of, i32, select
 from mgpu.lang.threads import block_barrier, lane_idx, thread_idx, warpgroup_barrier
 from mgpu.lang.trace import current_trace, launch_shape
-from mgpu.layouts.groups import WARP_SIZE, WARPGROUP, WARPGROUP_SIZE, ThreadGroup
+from mgpu.layouts.groups import WARP_SIZE, WARPGROUP, WARPGROUP_SIZE, ThreadGroup, as_group
 
 _ALL_LANES = (1 << WARP_SIZE) - 1
 
@@ -83,9 +84,9 @@ def membership(group: ThreadGroup) -> Any:
     return None if fills_block(group) else is_among(_position(group), group.members)
 
 
-def in_group(group: ThreadGroup) -> Scalar:
+def in_group(group: ThreadGroup | Iterable[int]) -> Scalar:
     """Returns whether this thread is in the group or in one of its repeats."""
-    check_fits(group)
+    check_fits(group := as_group(group))
     return Scalar(all_of(membership(group), True))
 
 
@@ -121,13 +122,26 @@ def shuffle(word: Value, mode: str, lane: Value | int, group: ThreadGroup) -> Va
     return ptx.emit(text, word, *operands, lanes, results=[word.type], tied=1, predicate=membership(group))[0]
 
 
-def group_barrier(group: ThreadGroup) -> None:
+def _check_whole_warps(group: ThreadGroup) -> None:
+    """Refuses a branch that is known to keep some lanes of the group's warps from a barrier, where they would hang."""
+    here, shape = i32(0).owner.operation, launch_shape()
+    idle = [thread for thread in set(group.warps.members) - set(group.members) if thread < shape.threads]
+    if reaches(here, group.members[0], shape) and any(reaches(here, thread, shape) is False for thread in idle):
+        raise ValueError(
+            f"{group} spans several warps and has only part of one. Barriers count whole warps, so its idle lanes "
+            "cannot skip this. Branch on mgpu.in_group(group.warps), or not at all."
+        )
+
+
+def group_barrier(group: ThreadGroup | Iterable[int]) -> None:
     """Waits for the group's threads, and orders their memory accesses.
 
     Warps with no thread in the group need not call it. Of a group that spans several warps, all their lanes do.
     """
-    check_fits(group)
+    check_fits(group := as_group(group))
     warps = group.warps
+    if len(warps) > WARP_SIZE and len(group) < len(warps):
+        _check_whole_warps(group)
     if len(warps) == WARP_SIZE:
         lanes = lanes_of(group)
         ptx.emit("bar.warp.sync $0;", i32(-1) if lanes is None else lanes, predicate=membership(group))

@@ -14,7 +14,7 @@ from mgpu.layouts.flat import coalesced_layout
 from mgpu.layouts.groups import MAX_THREADS, ThreadGroup
 
 MAX_PLACES = 1 << 20
-# A kernel finds a thread's entry of an irregular table with selects, so its code grows with the table.
+# A kernel carries an irregular layout's table with it.
 MAX_IRREGULAR_PLACES = 1 << 16
 _LONGEST_VECTOR = 8
 

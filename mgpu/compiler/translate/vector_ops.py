@@ -58,6 +58,12 @@ def _extract(b: Builder, op: Operation, vector: Val, *dynamic: Val) -> Val:
     ty = b.type(op.result.type)
     if position is None and ty == vector.ty:
         return vector
+    if dynamic and vector.ref.startswith("<") and ty in ("i32", "i64"):
+        # LLVM would have every thread copy the whole constant to its stack.
+        table = b.fresh("$table")
+        b.globals[table] = f"@{table} = private addrspace(1) constant [{lanes(vector.ty)} x {ty}] [{vector.ref[1:-1]}]"
+        entry = b.emit("ptr addrspace(1)", f"getelementptr {ty}, ptr addrspace(1) @{table}, {position}")
+        return b.emit(ty, f"load {ty}, {entry}")
     return b.cast("bitcast", b.element(vector, position or 0), ty)
 
 

@@ -113,6 +113,8 @@ def _arrays(x: Any, threads: ThreadGroup | None, is_signed: bool | None) -> list
 
 def _combiner(op: Callable[[Any, Any], Any], arrays: Sequence[FragmentedArray], is_tuple: bool) -> Combiner:
     """Lets a function of arrays combine parts: it sees the elements that one thread combines at a time."""
+    if not callable(op):
+        raise TypeError(f"`op` is the name of an operation, such as 'sum', or a function of two operands, not {op!r}.")
     threads = FragmentedArray.aligned(arrays)[0].digits.threads
     word = per_word(*(array.mlir_dtype for array in arrays))
 

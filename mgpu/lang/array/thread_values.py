@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from mgpu.ir import types
-from mgpu.ir.bindings import Type, Value, arith
+from mgpu.ir.bindings import Type, Value, arith, ir, vector
 from mgpu.lang import groups
 from mgpu.lang.array.slots import Slots
-from mgpu.lang.scalars import all_of, convert, unwrap
+from mgpu.lang.scalars import all_of, convert, i32, index, unwrap
 from mgpu.layouts.digits import Flags, Layout, Table, mixed_radix
 from mgpu.layouts.exchange import Select, SelectTree
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup
+
+_MOST_SELECTS = 16  # Past this, a load from a constant table is cheaper.
 
 
 def thread_in_warpgroup() -> Any:
@@ -87,9 +89,14 @@ def _fields(steps: Sequence[int]) -> list[list[int]]:
 
 def _look_up(table: Table, ty: Type, group: ThreadGroup) -> Value:
     constants, choices = np.unique(table, return_inverse=True)
-    values = [types.c(int(constant), ty) for constant in constants]
-    tree = SelectTree(len(values))
+    tree = SelectTree(len(constants))
     result = tree.choose(choices)
+    if len(tree.steps) > _MOST_SELECTS:
+        whole = ir.VectorType.get(table.shape, types.integer(64))
+        entries = arith.constant(whole, ir.DenseElementsAttr.get(table.astype(np.int64), type=whole))
+        position = index(arith.minui(groups.rank_in(group), i32(len(table) - 1)))  # Idle threads stay inside too.
+        return convert(vector.extract(entries, [position], [ir.ShapedType.get_dynamic_size()]), ty)
+    values = [types.c(int(constant), ty) for constant in constants]
     for step in tree.steps:
         assert isinstance(step, Select)
         values.append(arith.select(has_bits(1 << step.bit, group), values[step.if_set], values[step.if_clear]))

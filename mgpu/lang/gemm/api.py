@@ -11,9 +11,11 @@ from mgpu.lang.gemm import accumulators
 from mgpu.lang.gemm.accumulators import GemmAccumulator
 from mgpu.lang.gemm.choice import ACCUMULATORS, FP8, Unit, choose_unit
 from mgpu.lang.gemm.operands import GemmOperand, Storage
+from mgpu.lang.groups import check_fits
 from mgpu.lang.scratch import Arena, ScratchKind
 from mgpu.lang.tcgen05.allocation import TMEM
 from mgpu.lang.threads import warpgroup_barrier
+from mgpu.layouts import WARPGROUP
 
 # Registers spill well before this. Past it, compiling would take minutes.
 _MOST_ACCUMULATOR_BYTES = 256 << 10
@@ -79,6 +81,7 @@ class GemmScratch(ScratchKind):
         return self._a.array(*leading), self._b.array(*leading), others
 
     def allocate(self, arena: Arena) -> tuple[GemmOperand, GemmOperand, GemmAccumulator]:
+        check_fits(WARPGROUP)
         a, b, others = arena.own_arrays
         make, resources = _ACCUMULATORS[self.unit(traced_target())], (placed.kind.allocate(arena) for placed in others)
         return GemmOperand(a, self._a), GemmOperand(b, self._b), make(self._a, self._b, self._dtype, *resources)

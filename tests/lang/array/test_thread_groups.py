@@ -161,6 +161,23 @@ def test_ragged_rows_are_searched_and_accumulated_where_they_lie():
     jax.tree.map(assert_equal, run_block(body, [x], expected, scratch_bytes(32)), expected)
 
 
+def test_idle_lanes_cannot_skip_a_barrier_of_several_warps():
+    x, threads = positive((1, 64)), ThreadGroup(range(16, 80))
+    with pytest.raises(ValueError, match=r"\.py:\d+: .*in_group\(group\.warps\)"):
+        build_block(normalised(coalesced_layout(x.shape, 32, threads), threads), [x], x, scratch_bytes(64))
+
+
+@pytest.mark.parametrize("threads", [None, ThreadGroup(range(8, 72))])
+def test_other_threads_than_a_warpgroup_copy_asynchronously(threads):
+    def body(source, out, tile):
+        mgpu.cp_async(source, tile, layout=threads and coalesced_layout(x.shape, 32, threads))
+        mgpu.await_cp_async(threads=threads)
+        FragmentedArray.load_strided(mgpu.memref_transpose(tile, (1, 0)), threads=threads).store_untiled(out)
+
+    x = positive((24, 32))
+    assert_equal(run_block(body, [x], x.T, x, 96), x.T)
+
+
 def test_a_value_reduced_by_some_threads_reaches_others():
     def body(source, out, scratch):
         total = FragmentedArray.load_strided(source, threads=ThreadGroup(range(32))).reduce("sum", 0)
