@@ -59,6 +59,16 @@ def test_under_vmap():
     assert_equal(jax.vmap(lambda y: mgpu.ops.reduce(y, "sum", 0))(x), x.sum(1))
 
 
+@pytest.mark.parametrize(
+    ("op", "plain"),
+    [("sum", jnp.sum), ("prod", jnp.prod), ("min", jnp.min), ("absmax", lambda x, a: jnp.abs(x).max(a))],
+)
+def test_gradients_equal_those_of_jax(op, plain):
+    x, weights = np.float32([[1, -4, 2, 4], [0, 3, 2, 0.5], [0, 0, 1, 2]]), np.float32([1, 2, 3])
+    ours = jax.grad(lambda x: mgpu.ops.reduce(x, op, 1) @ weights)(x)
+    np.testing.assert_array_equal(ours, jax.grad(lambda x: plain(x, 1) @ weights)(x))
+
+
 @pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_100a", "sm_120"])
 def test_on_other_targets(target):
     with on_target(target):

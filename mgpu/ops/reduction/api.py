@@ -44,9 +44,39 @@ def reduce(x: Any, op: str, axis: int | Sequence[int] | None = None, *, nan_prop
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if op in _NEED_AN_ELEMENT and any(x.shape[dim] == 0 for dim in axes):
         raise ValueError(f"{op!r} has no value for no elements, and an axis {axes} of shape {x.shape} is empty.")
-    options = {"nan_propagate": bool(nan_propagate), "tuning": Tuning(), "target": mgpu.current_target()}
+    return _differentiable(x, op, axes, bool(nan_propagate))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _differentiable(x: jax.Array, op: str, axes: tuple[int, ...], nan_propagate: bool) -> jax.Array:
+    options = {"nan_propagate": nan_propagate, "tuning": Tuning(), "target": mgpu.current_target()}
     result: jax.Array = _along_kept_axes(x.ndim, axes)(x, op=op, axes=axes, **options)
     return result
+
+
+def _forward(x: jax.Array, op: str, axes: tuple[int, ...], nan_propagate: bool) -> Any:
+    result = _differentiable(x, op, axes, nan_propagate)
+    return result, (x, result)
+
+
+def _backward(op: str, axes: tuple[int, ...], nan_propagate: bool, saved: Any, cotangent: jax.Array) -> Any:
+    x, result = saved
+
+    def total(values: jax.Array, op: str = "sum") -> jax.Array:
+        return jnp.expand_dims(reduce(values, op, axes), axes)
+
+    wide = x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+    slope = jnp.where(wide < 0, -1, 1) if op.startswith("abs") else jnp.ones_like(wide)
+    if op in _NEED_AN_ELEMENT:  # Ties share the gradient, as in JAX.
+        is_chosen = (wide * slope == jnp.expand_dims(result, axes).astype(wide.dtype)).astype(wide.dtype)
+        slope *= is_chosen / total(is_chosen)
+    elif op == "prod":
+        is_zero, factors = (wide == 0).astype(wide.dtype), jnp.where(wide == 0, 1, wide)
+        slope = jnp.where(total(is_zero) > is_zero, 0, total(factors, "prod") / factors)
+    return ((slope * jnp.expand_dims(cotangent, axes).astype(wide.dtype)).astype(x.dtype),)
+
+
+_differentiable.defvjp(_forward, _backward)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from array_kernels import load, run_block
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from reduction_oracle import UFUNCS, assert_equal, exact_input, is_float, reduced, scanned
+from target_runs import on_target
 
 import mgpu
 from mgpu import testing
@@ -66,7 +67,8 @@ def test_reductions(law):
         if is_float(dtype) and data.draw(st.booleans()):
             x.flat[data.draw(st.integers(0, x.size - 1))] = np.nan
         expected = (reduced(x, op, axes, propagate),)
-        apply(block, layout, [x], expected, lambda x, scratch: [x.reduce(op, axes, scratch, nan_propagate=propagate)])
+        with on_target(data.draw(st.sampled_from(["sm_90a", "sm_75", "sm_80"]))):
+            apply(block, layout, [x], expected, lambda x, room: [x.reduce(op, axes, room, nan_propagate=propagate)])
 
     law(40, equals_numpy)
 
