@@ -5,6 +5,10 @@ from mgpu.compiler.assembler import PerformanceWarning
 from mgpu.compiler.pipeline import CompiledKernel, Resources
 from mgpu.compiler.toolchain import ToolchainError
 from mgpu.dialect import DialectBarrierRef, to_layout_attr
+from mgpu.fusion.fuse import fuse
+from mgpu.fusion.fusible import fusible, is_fusing
+from mgpu.fusion.interface import Epilogue, Fusion, Prologue
+from mgpu.fusion.windows import Window
 from mgpu.ir.types import bitwidth, bytewidth, dtype_to_ir_type, is_signed
 from mgpu.ir.values import bitcast, memref_ptr, ptr_as_memref
 from mgpu.lang.accumulator import WGMMAAccumulator
@@ -38,6 +42,7 @@ from mgpu.lang.reallocation import set_max_registers
 from mgpu.lang.refs import (
     memref_fold,
     memref_load,
+    memref_reinterpret,
     memref_reshape,
     memref_slice,
     memref_store,
@@ -138,9 +143,11 @@ __all__ = [
     "CtaBarrierRef",
     "DialectBarrierRef",
     "DynamicSlice",
+    "Epilogue",
     "ForResult",
     "FragmentedArray",
     "FragmentedLayout",
+    "Fusion",
     "GemmAccumulator",
     "GemmOperand",
     "GemmScratch",
@@ -154,6 +161,7 @@ __all__ = [
     "Partition",
     "Partition1D",
     "PerformanceWarning",
+    "Prologue",
     "Reducer",
     "Replicated",
     "Resources",
@@ -177,6 +185,7 @@ __all__ = [
     "WGMMAAccumulator",
     "WGSplatFragLayout",
     "WGStridedFragLayout",
+    "Window",
     "Workspace",
     "argmax",
     "argmin",
@@ -206,6 +215,8 @@ __all__ = [
     "dtype_to_ir_type",
     "explain",
     "fori",
+    "fuse",
+    "fusible",
     "gemm",
     "get_cluster_ref",
     "globaltimer",
@@ -215,6 +226,7 @@ __all__ = [
     "if_else",
     "in_group",
     "inline_ptx",
+    "is_fusing",
     "is_known_divisible",
     "is_signed",
     "is_smem_ref",
@@ -226,6 +238,7 @@ __all__ = [
     "memref_fold",
     "memref_load",
     "memref_ptr",
+    "memref_reinterpret",
     "memref_reshape",
     "memref_slice",
     "memref_store",

@@ -103,6 +103,8 @@ class Program:
     uses_pdl: bool = False
     batch: Batch | None = None
     is_cooperative: bool = False
+    # What `explain` should say of the kernel, besides its layouts.
+    notes: tuple[str, ...] = ()
 
     @property
     def function(self) -> Operation:

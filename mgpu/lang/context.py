@@ -182,6 +182,22 @@ class LaunchContext:
             _issuer(predicate),
         )
 
+    def async_copy_to_block(
+        self,
+        *,
+        src_ref: Value,
+        dst_ref: Value,
+        barrier: BarrierRef,
+        rank: Value | int,
+        predicate: Any = _Default.ONE_THREAD_PER_WARPGROUP,
+    ) -> None:
+        """Starts copying contiguous shared memory into `dst_ref` in the cluster's block of that rank.
+
+        The bytes count on that block's `barrier`, where that block announces them with `arrive_expect_tx`.
+        """
+        targets.require("clusters", "A copy between blocks")
+        copies.to_peer(src_ref, dst_ref, _check_load_barrier(barrier), rank, _issuer(predicate))
+
     def async_prefetch(
         self,
         *,

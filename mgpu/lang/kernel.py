@@ -87,6 +87,7 @@ def trace_kernel(
             inference,
             uses_pdl,
             is_cooperative=trace.is_cooperative,
+            notes=trace.notes,
         )
         if program.is_cooperative:
             check_resident(program)

@@ -5,7 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value, ir, memref
+from mgpu.ir.values import memref_ptr, ptr_as_memref
 from mgpu.lang import scalars
 from mgpu.lang.addresses import element_bits, known_alignment, ref_strides, ref_type
 from mgpu.lang.indexing import ds, get_contiguous_strides, parse_indices
@@ -73,6 +75,16 @@ def memref_reshape(ref: Value, shape: Sequence[int]) -> Value:
     old = list(ref.type.shape)
     boundaries = sorted(set(_running_sizes(old)) & set(_running_sizes(shape)))
     return _expand(_collapse(ref, _runs(old, boundaries)), _runs(shape, boundaries), shape)
+
+
+def memref_reinterpret(ref: Value, shape: Sequence[int], strides: Sequence[int], dtype: Any = None) -> Value:
+    """Returns a view with any shape, strides and element type that starts where `ref` does. It is not checked."""
+    ty = ref_type(ref)
+    if len(shape) != len(strides):
+        raise ValueError(f"A view of shape {tuple(shape)} needs {len(shape)} strides, and got {tuple(strides)}.")
+    element = ty.element_type if dtype is None else types.as_ir_type(dtype)
+    layout = ir.StridedLayoutAttr.get(0, list(strides))
+    return ptr_as_memref(memref_ptr(ref), ir.MemRefType.get(list(shape), element, layout, ty.memory_space))
 
 
 def _running_sizes(shape: Sequence[int]) -> list[int]:

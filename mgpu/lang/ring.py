@@ -1,5 +1,6 @@
 """A ring of buffers and barriers, through which a producer feeds consumers."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from mgpu.lang.barriers import Barrier, BarrierRef, check_count
 from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
 from mgpu.lang.control import Variable
 from mgpu.lang.refs import memref_slice
-from mgpu.lang.scalars import Scalar, select
+from mgpu.lang.scalars import Scalar, i32, select
 from mgpu.lang.scratch import Arena, ScratchKind, array_shape
 from mgpu.lang.tcgen05.ordering import commit_arrive
 from mgpu.lang.threads import WARPS_IN_WARPGROUP, ThreadSubset, dimensions
@@ -29,25 +30,40 @@ class Slot:
 class _Cursor:
     """A thread's place in a ring, and the parity of its lap."""
 
-    def __init__(self, stages: int) -> None:
-        self._stages = stages
-        self._index, self._parity = Variable(0), Variable(0)
+    def __init__(self, stages: int, first: Any = 0, stride: int = 1) -> None:
+        self._stages, self._stride = stages, stride
+        self._index, self._parity = Variable(first), Variable(0)
 
     def advance(self) -> tuple[Any, Any]:
         """Returns the place and the parity, and moves on."""
         index, parity = self._index.get(), self._parity.get()
-        wraps = index == self._stages - 1
-        self._index.set(select(wraps, 0, index + 1))
+        wraps = index >= self._stages - self._stride
+        self._index.set(select(wraps, index % self._stride, index + self._stride))
         self._parity.set(parity ^ wraps)
         return index, parity
 
 
 class RingRef:
-    """What a body gets for a `Ring`. Each thread keeps its own place, across loops and branches."""
+    """What a body gets for a `Ring`. Each thread keeps its own place, across loops and branches.
+
+    `buffers` has all the slots' arrays, stacked.
+    """
 
     def __init__(self, buffers: Any, full: BarrierRef, empty: Any, arrive: Callable[[Any, bool], None]) -> None:
-        self._buffers, self._full, self._empty, self._arrive = buffers, full, empty, arrive
+        self.buffers, self._full, self._empty, self._arrive = buffers, full, empty, arrive
         self._produced, self._consumed, self._released = (_Cursor(full.num_barriers) for _ in range(3))
+
+    def interleaved(self, count: int, position: Any) -> "RingRef":
+        """Returns the ring as seen by one of `count` producers, or consumers, that take its slots in turn.
+
+        Call it before that side uses the ring. `position` counts from 0, and `count` must divide the stages.
+        """
+        stages = self._full.num_barriers
+        if not isinstance(count, int) or count < 1 or stages % count:
+            raise ValueError(f"A ring of {stages} stages cannot be dealt out to {count!r}. Use a multiple of that.")
+        own = copy.copy(self)
+        own._produced, own._consumed, own._released = (_Cursor(stages, i32(position), count) for _ in range(3))
+        return own
 
     def produce(self) -> Slot:
         """Waits until the next slot is free, and returns it. Pass `slot.full` to the copies that fill it."""
@@ -70,7 +86,7 @@ class RingRef:
         self._arrive(self._empty[index], after_wgmma)
 
     def _slot(self, index: Scalar) -> Slot:
-        return Slot(index, jax.tree.map(lambda ref: memref_slice(ref, index), self._buffers), self._full[index])
+        return Slot(index, jax.tree.map(lambda ref: memref_slice(ref, index), self.buffers), self._full[index])
 
 
 @dataclasses.dataclass(frozen=True)

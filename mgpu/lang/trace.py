@@ -51,6 +51,7 @@ class KernelTrace:
         self.is_cooperative = False
         self.awaits_previous_kernel = False
         self._next_barrier = 1 + shape.warpgroups
+        self.notes: tuple[str, ...] = ()
         self._entry_values: dict[Hashable, Any] = {}
         self._exit_steps: dict[Hashable, Callable[[], None]] = {}
         with ir.InsertionPoint(entry_block):

@@ -30,13 +30,15 @@ def compile(fn: Callable[..., Any], *args: Any, target: str | None = None) -> tu
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> str:
     """Returns, for each source line of tile-level code, its layouts, their reason, conversions and bank conflicts.
 
-    `fn` is a kernel, or any JAX function that calls kernels followed by its arguments.
+    `fn` is a kernel, or any JAX function that calls kernels followed by its arguments. For a fused kernel it also
+    says which of its neighbours were left out, and why.
     """
     accounts = []
     for kernel in dict.fromkeys(_traced_calls(fn, args or getattr(fn, "argument_shapes", ()), target)):
         inference = kernel.program.inference
         account = (inference and inference.explanation) or "It has no tile-level ops: its code names every layout."
-        accounts.append(f"Kernel {kernel.program.entry}, for {kernel.program.target.name}\n{account}")
+        title = f"Kernel {kernel.program.entry}, for {kernel.program.target.name}"
+        accounts.append("\n".join((title, *kernel.program.notes, account)))
     return "\n\n".join(accounts) or "It calls no kernel."
 
 

@@ -9,12 +9,14 @@ from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang import scalars
+from mgpu.lang.addresses import element_bits, is_smem_ref, known_alignment
 from mgpu.lang.barriers import BarrierRef
-from mgpu.lang.clusters import cluster_collective_mask
+from mgpu.lang.clusters import cluster_collective_mask, get_cluster_ptr
 from mgpu.lang.control import loop
+from mgpu.lang.refs import is_contiguous
 from mgpu.lang.scalars import all_of, i32
 from mgpu.lang.threads import cluster_idx, dimensions
-from mgpu.lang.tma.descriptors import tensor_map
+from mgpu.lang.tma.descriptors import UNIT_BITS, tensor_map
 from mgpu.lang.tma.options import REDUCTIONS, CopyPartition, Partitioned, map_data_type
 from mgpu.lang.tma.plan import Plan, UnplannableError, is_one_run, plan_boxes
 from mgpu.lang.tma.region import Region, region_of
@@ -191,6 +193,21 @@ def store(copy: Copy, commit: bool, reduction_op: str | None) -> None:
     )
     current_trace().at_exit("await stores", lambda: await_stores(0, read_only=True))
     finish_store(commit)
+
+
+def to_peer(source: Value, target: Value, barrier: BarrierRef, rank: Value | int, predicate: Value | None) -> None:
+    """Copies a run of this block's shared memory into another block's, counting the bytes on its barrier."""
+    size = math.prod(source.type.shape) * element_bits(source)
+    if source.type.shape != target.type.shape or source.type.element_type != target.type.element_type:
+        raise ValueError(
+            f"A copy between blocks needs equal shapes and types, and got {source.type} and {target.type}."
+        )
+    is_aligned = math.gcd(size, known_alignment(source), known_alignment(target)) % UNIT_BITS == 0
+    if not (is_aligned and all(is_smem_ref(ref) and is_contiguous(ref) for ref in (source, target))):
+        raise ValueError("A copy between blocks moves contiguous shared memory, in aligned multiples of 16 bytes.")
+    addresses = get_cluster_ptr(memref_ptr(target), rank), memref_ptr(source), barrier.in_block(rank).get_ptr()
+    name = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+    ptx.emit(f"{name} [$0], [$1], {size // 8}, [$2];", *addresses, predicate=predicate)
 
 
 def finish_store(commit: bool) -> None:

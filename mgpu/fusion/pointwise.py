@@ -1,0 +1,240 @@
+"""JAX's pointwise primitives, as tile-level ops that round as JAX does: once for each primitive."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from mgpu.ir import types
+from mgpu.ir.bindings import Type, Value, arith, ir, math_dialect
+
+_F32, _BF16, _BOOL = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16), np.dtype(bool)
+# Where a magnitude compares so with a limit, JAX's casts give this value, and the hardware's would saturate.
+_FP8_OVERFLOW = {"float8_e4m3fn": ("gt", 464, math.nan), "float8_e5m2": ("ge", 61440, math.inf)}
+_FLOATS = ("float16", "bfloat16", "float32", "float64", *_FP8_OVERFLOW)
+
+
+def kind_of(dtype: Any) -> str | None:
+    """Returns "f", "i", "u" or "b" for a type that fused code can compute with."""
+    if not isinstance(dtype, np.dtype):
+        return None
+    return "f" if dtype.name in _FLOATS else dtype.kind if dtype.kind in "iub" else None
+
+
+class Typed(NamedTuple):
+    """A tile, and the dtype that says how to read its signless elements."""
+
+    tile: Value
+    dtype: np.dtype[Any]
+
+    def constant(self, number: float) -> Value:
+        """Returns a tile of this shape and type."""
+        return types.c(number, self.tile.type)
+
+    def type_as(self, dtype: np.dtype[Any]) -> Type:
+        """Returns this tile's type with other elements."""
+        return ir.VectorType.get(self.tile.type.shape, types.dtype_to_ir_type(dtype))
+
+    def to(self, dtype: np.dtype[Any]) -> "Typed":
+        """Converts the elements."""
+        return self if dtype == self.dtype else Typed(_convert(self, dtype), dtype)
+
+
+def _convert(x: Typed, dtype: np.dtype[Any]) -> Value:
+    old, new, ty = kind_of(x.dtype), kind_of(dtype), x.type_as(dtype)
+    is_narrow_float = old == "f" and x.dtype.itemsize < _F32.itemsize
+    if is_narrow_float:
+        return Typed(arith.extf(x.type_as(_F32), x.tile), _F32).to(dtype).tile
+    if new == "b":
+        return _compare("ne", x, Typed(x.constant(0), x.dtype))
+    if dtype.name in _FP8_OVERFLOW:
+        return _to_fp8(x if old == "f" else x.to(_F32), dtype)
+    grows = old == "b" or dtype.itemsize > x.dtype.itemsize
+    if old == "f":
+        return {"f": arith.extf if grows else arith.truncf, "i": arith.fptosi, "u": arith.fptoui}[str(new)](ty, x.tile)
+    if new == "f":
+        return (arith.sitofp if old == "i" else arith.uitofp)(ty, x.tile)
+    if grows:
+        return (arith.extsi if old == "i" else arith.extui)(ty, x.tile)
+    return x.tile if ty == x.tile.type else arith.trunci(ty, x.tile)
+
+
+def _to_fp8(x: Typed, dtype: np.dtype[Any]) -> Value:
+    (comparison, limit, overflow), ty = _FP8_OVERFLOW[dtype.name], x.type_as(dtype)
+    result = arith.truncf(ty, x.tile)
+    for sign, magnitude in ((1, x.tile), (-1, arith.negf(x.tile))):
+        is_past = _compare(comparison, Typed(magnitude, x.dtype), Typed(x.constant(limit), x.dtype))
+        result = arith.select(is_past, types.c(sign * overflow, ty), result)
+    return result
+
+
+def _compare(name: str, x: Typed, y: Typed) -> Value:
+    if kind_of(x.dtype) == "f":
+        return arith.cmpf(getattr(arith.CmpFPredicate, "UNE" if name == "ne" else f"O{name.upper()}"), x.tile, y.tile)
+    sign = "" if name in ("eq", "ne") else "s" if kind_of(x.dtype) == "i" else "u"
+    return arith.cmpi(getattr(arith.CmpIPredicate, sign + name), x.tile, y.tile)
+
+
+_Builder = Callable[..., Value]
+
+
+def _op(build: _Builder) -> _Builder:
+    return lambda *operands, **_: build(*(x.tile for x in operands))
+
+
+def _fast_in_bf16(build: _Builder) -> _Builder:
+    """The hardware's approximations are well within half of bf16's last place."""
+
+    def fast(*operands: Typed, **_: Any) -> Value:
+        flags = {"fastmath": arith.FastMathFlags.afn} if operands[0].dtype == _BF16 else {}
+        return build(*(x.tile for x in operands), **flags)
+
+    return fast
+
+
+def _logistic(x: Typed, **_: Any) -> Value:
+    flags = {"fastmath": arith.FastMathFlags.afn} if x.dtype.itemsize < _F32.itemsize else {}
+    wide = x.to(_F32) if flags else x
+    denominator = arith.addf(wide.constant(1), math_dialect.exp(arith.negf(wide.tile), **flags))
+    return Typed(arith.divf(wide.constant(1), denominator, **flags), wide.dtype).to(x.dtype).tile
+
+
+def _integer_power(x: Typed, *, y: int) -> Value:
+    multiply = arith.mulf if kind_of(x.dtype) == "f" else arith.muli
+    squares = [x.tile]
+    while 1 << len(squares) <= abs(y):
+        squares.append(multiply(squares[-1], squares[-1]))
+    factors = [square for bit, square in enumerate(squares) if abs(y) >> bit & 1]
+    power = functools.reduce(multiply, factors) if factors else x.constant(1)
+    return arith.divf(x.constant(1), power) if y < 0 else power
+
+
+def _sign(x: Typed) -> Value:
+    zero = Typed(x.constant(0), x.dtype)
+    rest = x.tile if kind_of(x.dtype) == "u" else arith.select(_compare("lt", x, zero), x.constant(-1), x.tile)
+    return arith.select(_compare("gt", x, zero), x.constant(1), rest)
+
+
+def _integer_division(build: _Builder, by_zero: Callable[[Typed], Value]) -> _Builder:
+    def divide(x: Typed, y: Typed) -> Value:
+        is_zero = _compare("eq", y, Typed(y.constant(0), y.dtype))
+        return arith.select(is_zero, by_zero(x), build(x.tile, arith.select(is_zero, y.constant(1), y.tile)))
+
+    return divide
+
+
+def _select(which: Typed, *cases: Typed) -> Value:
+    result = cases[0].tile
+    for number, case in enumerate(cases[1:], 1):
+        wanted = Typed(which.constant(number), which.dtype)
+        result = arith.select(which.tile if which.dtype == _BOOL else _compare("ge", which, wanted), case.tile, result)
+    return result
+
+
+def _clamp(low: Typed, x: Typed, high: Typed) -> Value:
+    return apply("min", {}, [Typed(apply("max", {}, [low, x], x.dtype), x.dtype), high], x.dtype)
+
+
+def _round(x: Typed, *, rounding_method: Any) -> Value:
+    is_away = rounding_method == jax.lax.RoundingMethod.AWAY_FROM_ZERO
+    return (math_dialect.round if is_away else math_dialect.roundeven)(x.tile)
+
+
+def _is_finite(x: Typed) -> Value:
+    return arith.cmpf(arith.CmpFPredicate.OLT, math_dialect.absf(x.tile), x.constant(math.inf))
+
+
+def _each_sign(signed: _Builder, unsigned: _Builder) -> dict[str, _Builder]:
+    return {"i": _op(signed), "ub": _op(unsigned)}
+
+
+def _shift(name: str) -> _Builder:
+    def shift(x: Typed, amount: Typed) -> Value:
+        last = x.constant(8 * x.dtype.itemsize - 1)
+        shifted = getattr(arith, name)(x.tile, arith.minui(amount.tile, last))
+        fits = arith.cmpi(arith.CmpIPredicate.ule, amount.tile, last)
+        return shifted if name == "shrsi" else arith.select(fits, shifted, x.constant(0))
+
+    return shift
+
+
+_EXACT = (
+    *("expm1", "log", "log1p", "sqrt", "cbrt", "erf", "erfc", "floor", "ceil"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"),
+)
+
+# For each primitive, its builder by the kinds of operand.
+_BUILDERS: dict[str, dict[str, _Builder]] = {
+    **{name: {"f": _op(getattr(math_dialect, name))} for name in _EXACT},
+    **{name: {"f": _fast_in_bf16(getattr(math_dialect, name))} for name in ("exp", "exp2", "tanh", "rsqrt")},
+    **{name: {"fiub": functools.partial(_compare, name)} for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: {"iub": _op(getattr(arith, f"{name}i"))} for name in ("and", "or", "xor")},
+    **{name: {"f": _op(arith.addf), "iu": _op(arith.addi)} for name in ("add", "add_any")},
+    "sub": {"f": _op(arith.subf), "iu": _op(arith.subi)},
+    "mul": {"f": _op(arith.mulf), "iu": _op(arith.muli)},
+    "div": {
+        "f": _fast_in_bf16(arith.divf),
+        "i": _integer_division(arith.divsi, lambda x: x.constant(-1)),
+        "u": _integer_division(arith.divui, lambda x: x.constant(-1)),
+    },
+    "rem": {
+        "f": _op(arith.remf),
+        "i": _integer_division(arith.remsi, lambda x: x.tile),
+        "u": _integer_division(arith.remui, lambda x: x.tile),
+    },
+    "max": {"f": _op(arith.maximumf), **_each_sign(arith.maxsi, arith.maxui)},
+    "min": {"f": _op(arith.minimumf), **_each_sign(arith.minsi, arith.minui)},
+    "neg": {"f": _op(arith.negf), "iu": lambda x: arith.subi(x.constant(0), x.tile)},
+    "abs": {"f": _op(math_dialect.absf), "i": _op(math_dialect.absi)},
+    "not": {"iub": lambda x: arith.xori(x.tile, x.constant(-1))},
+    "shift_left": {"iu": _shift("shli")},
+    "shift_right_logical": {"iu": _shift("shrui")},
+    "shift_right_arithmetic": {"iu": _shift("shrsi")},
+    "pow": {"f": lambda x, y: math_dialect.powf(x.tile, y.to(x.dtype).tile)},
+    "integer_pow": {"fiu": _integer_power},
+    "square": {"fiu": functools.partial(_integer_power, y=2)},
+    "logistic": {"f": _logistic},
+    "sign": {"fiu": _sign},
+    "round": {"f": _round},
+    "is_finite": {"f": _is_finite},
+    "clamp": {"fiu": _clamp},
+    "select_n": {"iub": _select},
+}
+
+
+def _builder(primitive: str, dtype: np.dtype[Any]) -> _Builder | None:
+    return next((build for kinds, build in _BUILDERS.get(primitive, {}).items() if str(kind_of(dtype)) in kinds), None)
+
+
+def refusal(primitive: str, params: dict[str, Any], operands: Sequence[Any], result: Any) -> str | None:
+    """Returns why a primitive on these dtypes cannot be fused, or None if it can."""
+    if primitive not in _BUILDERS and primitive not in ("convert_element_type", "bitcast_convert_type"):
+        return "it is not a pointwise operation or a view that fusion knows"
+    if unknown := [dtype for dtype in (*operands, result) if kind_of(dtype) is None]:
+        return f"fused code cannot compute with {unknown[0]}"
+    if primitive == "bitcast_convert_type" and operands[0].itemsize != result.itemsize:
+        return "it changes the number of elements"
+    if primitive in _BUILDERS and _builder(primitive, operands[0]) is None:
+        return f"fusion lacks it for {operands[0]}"
+    if params.get("accuracy") is not None or params.get("out_dtype") is not None:
+        return "it asks for an accuracy or a type of its own"
+    return None
+
+
+def apply(primitive: str, params: dict[str, Any], operands: Sequence[Typed], dtype: np.dtype[Any]) -> Value:
+    """Emits a primitive that has no `refusal`, and returns its tile of `dtype`."""
+    first = operands[0]
+    if primitive == "convert_element_type":
+        return first.to(dtype).tile
+    if primitive == "bitcast_convert_type":
+        return arith.bitcast(first.type_as(dtype), first.tile)
+    if first.dtype.name in _FP8_OVERFLOW:
+        working = _F32 if dtype == first.dtype else dtype
+        return Typed(apply(primitive, params, [x.to(_F32) for x in operands], working), working).to(dtype).tile
+    build = _builder(primitive, first.dtype)
+    assert build is not None
+    return build(*operands, **{name: params[name] for name in ("y", "rounding_method") if name in params})

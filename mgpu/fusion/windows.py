@@ -1,0 +1,169 @@
+"""The arrays that a fused kernel takes, and the parts of them that line up with one of its operands or its result."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mgpu.fusion.masks import Bound, inside
+from mgpu.ir import types
+from mgpu.ir.bindings import Value
+from mgpu.lang.addresses import GLOBAL_ALIGNMENT_BYTES
+from mgpu.lang.array import FragmentedArray
+from mgpu.lang.indexing import ds, get_contiguous_strides
+from mgpu.lang.refs import memref_load, memref_reinterpret, memref_slice
+from mgpu.lang.scalars import i32, maximum, minimum
+from mgpu.layouts import FragmentedLayout, WGSplatFragLayout
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """An argument or result of the kernel. It has a `ref` while the body is traced."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    ref: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Offset:
+    """A static count of elements, plus scalar arguments that are each clamped between 0 and a limit."""
+
+    static: int = 0
+    shifts: tuple[tuple[Buffer, int], ...] = ()
+
+    def __add__(self, other: "Offset") -> "Offset":
+        return Offset(self.static + other.static, self.shifts + other.shifts)
+
+    def read(self) -> Any:
+        """Returns the offset, as a Python number if it is static."""
+        total = self.static
+        for buffer, most in self.shifts:
+            shift = memref_load(buffer.ref)
+            if not types.is_signed(buffer.dtype):
+                shift = shift.astype(np.int64) & (1 << min(63, 8 * buffer.dtype.itemsize)) - 1
+            total += i32(minimum(maximum(shift.astype(np.int64), 0), most))
+        return total
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """A box within an operand or the result: all of it, unless the result has been sliced."""
+
+    origins: tuple[Offset, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Domain":
+        """Returns the domain of everything."""
+        return cls((Offset(),) * len(shape), tuple(shape))
+
+    def relative(self, corner: Sequence[Any]) -> list[Any]:
+        """Returns a position counted from the domain's first element."""
+        if len(corner) != len(self.sizes):
+            raise ValueError(
+                f"A tile of an array of shape {self.sizes} needs a corner of {len(self.sizes)} coordinates, "
+                f"and got {len(corner)}."
+            )
+        pairs = zip(corner, self.origins, strict=True)
+        return [i32(position) if origin == Offset() else i32(position) - origin.read() for position, origin in pairs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """For each dimension of an array: the domain's axis that it runs along, if any, and where it starts."""
+
+    axes: tuple[int | None, ...]
+    starts: tuple[Offset, ...]
+    domain: Domain
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Placement":
+        """Returns the placement of an operand or a result itself."""
+        return cls(tuple(range(len(shape))), (Offset(),) * len(shape), Domain.whole(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A view of an array in global memory, with the axes of a fusible kernel's operand or result.
+
+    A tile is named by its `corner`, which has a coordinate for every axis, and its `shape`, which covers the last
+    axes. It may reach past the edges. `valid` shortens those axes further, by run-time counts or None.
+    """
+
+    _buffer: Buffer
+    _placement: Placement
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
+        return self._buffer.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size along each axis: 1 where the array is broadcast."""
+        placement = self._placement
+        return tuple(size if axis in placement.axes else 1 for axis, size in enumerate(placement.domain.sizes))
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The distance between elements along each axis."""
+        by_axis = dict(zip(self._placement.axes, get_contiguous_strides(self._buffer.shape), strict=True))
+        return tuple(by_axis.get(axis, 1) for axis in range(len(self.shape)))
+
+    def suits_tma(self, minor_axis: int = -1) -> bool:
+        """Returns whether TMA can copy tiles of the last two axes, with `minor_axis` contiguous in shared memory."""
+        placement, minor_axis = self._placement, minor_axis % len(self.shape)
+        starts = list(zip(placement.starts, get_contiguous_strides(self._buffer.shape), strict=True))
+        jumps = [sum(start.static * step for start, step in starts), *(step for start, step in starts if start.shifts)]
+        jumps += [step for axis, step in enumerate(self.strides) if axis != minor_axis and self.shape[axis] > 1]
+        return (
+            math.gcd(*jumps) * types.dtype_bitwidth(self.dtype) % (8 * GLOBAL_ALIGNMENT_BYTES) == 0
+            and self.strides[minor_axis] == 1 < self.shape[minor_axis]
+            and self.shape[-2:] == placement.domain.sizes[-2:]
+            and all(origin == Offset() for origin in placement.domain.origins)
+            and self.dtype != bool
+        )
+
+    @property
+    def ref(self) -> Value:
+        """A reference to the view, inside the body."""
+        if self._buffer.ref is None:
+            raise ValueError("A fusion's arrays exist only inside the body that is passed to its launch().")
+        first = memref_slice(self._buffer.ref, [start.read() for start in self._placement.starts])
+        return memref_reinterpret(first, self.shape, self.strides)
+
+    def part(self, corner: Sequence[Any], shape: Sequence[int]) -> tuple[Any, ...]:
+        """Returns the `gmem_slice` with which a copy finds a tile in `ref`."""
+        starts = [0 if self._is_broadcast(axis) else start for axis, start in enumerate(corner)]
+        return *starts[: -len(shape)], *map(ds, starts[-len(shape) :], shape)
+
+    def load(
+        self, corner: Sequence[Any], shape: Sequence[int], layout: FragmentedLayout, valid: Sequence[Any] = ()
+    ) -> FragmentedArray:
+        """Returns a tile, with zeros past the edges. Along an axis that is broadcast there is no edge."""
+        ref, bounds, kept = self._tile(corner, shape, valid)
+        dropped = [dim for dim in range(len(shape)) if dim not in kept]
+        own = layout if not dropped else layout.bind(shape).reduce(dropped) if kept else WGSplatFragLayout(())
+        mask = inside(bounds, ref.type.shape, own)
+        tile = FragmentedArray.load_untiled(ref, layout=own, is_signed=types.is_signed(self.dtype), mask=mask)
+        return tile.broadcast_in_dim(shape, kept, layout) if dropped else tile
+
+    def store(self, tile: FragmentedArray, corner: Sequence[Any], valid: Sequence[Any] = ()) -> None:
+        """Writes a tile from registers, leaving out what lies past the edges."""
+        ref, bounds, _ = self._tile(corner, tile.shape, valid)
+        tile.store_untiled(ref, mask=inside(bounds, tile.shape, tile.layout))
+
+    def _is_broadcast(self, axis: int) -> bool:
+        return self.shape[axis] != self._placement.domain.sizes[axis]
+
+    def _tile(self, corner: Sequence[Any], shape: Sequence[int], valid: Sequence[Any]) -> tuple[Value, Any, list[int]]:
+        starts, leading = self._placement.domain.relative(corner), len(self.shape) - len(shape)
+        axes = [axis for axis in range(len(starts)) if not self._is_broadcast(axis)]
+        kept = [axis - leading for axis in axes if axis >= leading]
+        first = memref_slice(self.ref, [start if axis in axes else 0 for axis, start in enumerate(starts)])
+        ref = memref_reinterpret(first, [shape[dim] for dim in kept], [self.strides[leading + dim] for dim in kept])
+        bounds = Bound.of(starts, self.shape, valid)
+        return ref, [bounds[axis] for axis in axes], kept
