@@ -2,6 +2,8 @@
 
 from mgpu.ops.flash.api import attention, paged_attention
 from mgpu.ops.gemm.api import matmul
+from mgpu.ops.gemm.quantized_api import quantized_matmul
+from mgpu.ops.gemm.ragged_api import ragged_dot
 from mgpu.ops.gemm.scaled_api import scaled_matmul
 from mgpu.ops.reduction.api import reduce
 from mgpu.ops.rows.api import cross_entropy, layer_norm, rms_norm, softmax
@@ -12,6 +14,8 @@ __all__ = [
     "layer_norm",
     "matmul",
     "paged_attention",
+    "quantized_matmul",
+    "ragged_dot",
     "reduce",
     "rms_norm",
     "scaled_matmul",

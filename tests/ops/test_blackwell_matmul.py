@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import jax
@@ -6,11 +5,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from blackwell_runs import on_blackwell
-from test_matmul import BF16, operands
+from matmul_runs import BF16, matmul_with, operands
 
 import mgpu
-from mgpu.ops.gemm.blackwell import blackwell_matmul, choose_blackwell_config
-from mgpu.ops.gemm.config import Problem
 
 E8M0, E4M3, FP4 = ml_dtypes.float8_e8m0fnu, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 FORMATS = {"mxfp8": (E4M3, E8M0, 32), "e5m2": (ml_dtypes.float8_e5m2, E8M0, 32), "mxfp4": (FP4, E8M0, 32)}
@@ -31,13 +28,9 @@ def test_any_shape_equals_numpy(m, n, k, dtype, out_dtype, transpose_b):
 
 @pytest.mark.parametrize("m, transpose_b", [(600, False), (600, True), (128, False)])
 def test_a_few_blocks_reuse_every_stage_and_accumulator(m, transpose_b):
-    problem = Problem(m, 776, 200, BF16, BF16, transpose_b)
-    config = choose_blackwell_config(problem, multiprocessors=1 + 3 * (m > 128), shared_memory_bytes=227 * 1024)
-    assert config.tile_n == 256
     a, b, product = operands(m, 776, 200, BF16, transpose_b)
-    product = product.astype(BF16)
-    build = functools.partial(blackwell_matmul, problem, dataclasses.replace(config, stages=3), (a, b), product)
-    np.testing.assert_array_equal(on_blackwell(build, a, b), product)
+    matmul = matmul_with(transpose_b=transpose_b, multiprocessors=1 + 3 * (m > 128), stages=3)
+    np.testing.assert_array_equal(on_blackwell(lambda: matmul, a, b), product.astype(BF16))
 
 
 def scaled_operand(rng, rows, k, name):

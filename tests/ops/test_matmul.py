@@ -1,102 +1,189 @@
-import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from matmul_runs import BF16, E4M3, E5M2, TARGETS, checked, f32, integers, matmul_with, operands, powers_of_two
 
 import mgpu
-from mgpu.ops.gemm import config as configs
-from mgpu.ops.gemm.hopper import hopper_matmul
+from mgpu.ops.gemm.cost_model import choose_config
+from mgpu.ops.gemm.problem import Deferral, Problem, Route
 
-BF16 = np.dtype(jnp.bfloat16)
-
-
-def operands(m, n, k, dtype=BF16, transpose_b=False):
-    """Returns small integers, whose products sum exactly in f32, and their product."""
-    rng = np.random.default_rng(0)
-    a, b = rng.integers(-4, 5, (m, k)).astype(np.float32), rng.integers(-4, 5, (k, n)).astype(np.float32)
-    return a.astype(dtype), (b.T if transpose_b else b).astype(dtype), a @ b
+F32 = np.dtype(np.float32)
+TYPES = [(BF16, BF16), (np.float16, np.float16), (F32, F32), (E4M3, E4M3), (E5M2, E4M3), (np.int8, np.int8)]
+BATCHES = [((), ()), ((), ()), ((2,), (2,)), ((3,), ()), ((2, 1), (2,))]
+sides = st.one_of(st.integers(1, 300), st.integers(1, 20).map(lambda count: 16 * count))
 
 
-def checked(fn, *args):
-    if jax.default_backend() != "cpu":
-        return np.asarray(fn(*args))
-    report = mgpu.sim.check(fn, *args, schedules=2)
-    assert not report.findings, str(report)
-    return np.asarray(report.outputs)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("examples", [12, pytest.param(150, marks=pytest.mark.exhaustive)])
+def test_any_shape_type_and_transposition_equals_numpy(target, examples):
+    @settings(max_examples=examples, deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
+    @given(sides, sides, sides, st.sampled_from(TYPES), st.sampled_from(BATCHES), *[st.booleans()] * 3)
+    def check(m, n, k, dtypes, batches, transpose_a, transpose_b, is_wide):
+        a, b = integers(*batches[0], m, k, dtype=dtypes[0]), integers(*batches[1], k, n, dtype=dtypes[1], seed=1)
+        options = {"transpose_a": transpose_a, "transpose_b": transpose_b, "out_dtype": F32 if is_wide else None}
+        stored = a.mT if transpose_a else a, b.mT if transpose_b else b
+        result = checked(functools.partial(mgpu.ops.matmul, **options), *stored, target=target)
+        usual = np.int32 if a.dtype == np.int8 else BF16 if a.itemsize == 1 else a.dtype
+        np.testing.assert_array_equal(result, (f32(a) @ f32(b)).astype(F32 if is_wide else usual), strict=True)
+
+    check()
 
 
 @pytest.mark.parametrize(
-    "m, n, k, dtype, out_dtype, transpose_b",
+    "a_shape, b_shape",
     [
-        (128, 128, 511, BF16, None, False),
-        (256, 256, 64, np.float16, np.float32, True),
-        (200, 136, 600, BF16, np.float16, False),
-        (1, 1, 1, np.float16, None, False),
-        (67, 301, 77, BF16, np.float32, True),
-        (70, 50, 0, BF16, None, False),
-        (0, 50, 8, BF16, np.float32, False),
+        ((128, 511), (511, 128)),
+        ((64, 64), (64, 64)),
+        ((70, 0), (0, 50)),
+        ((0, 8), (8, 50)),
+        ((40,), (2, 40, 24)),
+        ((9,), (9,)),
     ],
 )
-def test_any_shape_equals_numpy(m, n, k, dtype, out_dtype, transpose_b):
-    a, b, product = operands(m, n, k, dtype, transpose_b)
-    result = checked(lambda a, b: mgpu.ops.matmul(a, b, transpose_b=transpose_b, out_dtype=out_dtype), a, b)
-    assert result.dtype == (out_dtype or dtype)
+def test_odd_strides_short_sums_and_vectors(a_shape, b_shape):
+    a, b = integers(*a_shape), integers(*b_shape, seed=1)
+    np.testing.assert_array_equal(checked(mgpu.ops.matmul, a, b), (f32(a) @ f32(b)).astype(BF16), strict=True)
+
+
+@pytest.mark.parametrize("dtype, k", [(BF16, 515), (np.int8, 528)])
+def test_large_operands_that_tma_cannot_take_are_copied_first(dtype, k):
+    a, b, product = operands(520, 528, k, dtype)
+    assert len(mgpu.compile(mgpu.ops.matmul, a, b)) == 2
+    np.testing.assert_array_equal(checked(functools.partial(mgpu.ops.matmul, out_dtype=F32), a, b), product)
+
+
+@pytest.mark.parametrize(
+    "m, k, options",
+    [
+        (600, 328, {"tile": (128, 256), "cluster": (2, 1)}),
+        (600, 72, {"tile": (128, 224), "cluster": (2, 2), "transpose_b": True}),
+        (600, 136, {"tile": (192, 96), "cluster": (1, 2), "out_dtype": F32}),
+        (600, 64, {"tile": (256, 64), "cluster": (4, 1), "transpose_a": True}),
+        (200, 700, {"tile": (128, 64), "splits": 3}),
+        (13, 2048, {"tile": (64, 32), "splits": 8}),
+        (5, 200, {"tile": (64, 160)}),
+    ],
+)
+def test_each_schedule_walks_ragged_tiles(m, k, options):
+    a, b, product = operands(m, 520, k, transpose_b=options.get("transpose_b"))
+    a = np.ascontiguousarray(a.T) if options.get("transpose_a") else a
+    result = checked(matmul_with(multiprocessors=5, **options), a, b, schedules=2)
     np.testing.assert_array_equal(result, product.astype(result.dtype))
 
 
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    "tile, cluster, k, out_dtype, transpose_b",
+    "dtype, a_scale, b_scale",
     [
-        ((128, 256), (2, 1), 328, BF16, False),
-        ((128, 256), (1, 2), 72, BF16, True),
-        ((128, 192), (2, 1), 136, np.dtype(np.float32), False),
-        ((64, 64), (1, 1), 64, BF16, True),
+        (E4M3, (), ()),
+        (np.int8, (200, 1), (272,)),
+        (E4M3, (200, 3), (3, 3)),
+        (E4M3, (2, 3), (3, 272)),
+        (E5M2, (200, 1), (3, 1)),
     ],
 )
-def test_a_few_blocks_walk_many_ragged_tiles(tile, cluster, k, out_dtype, transpose_b):
-    problem = configs.Problem(600, 520, k, BF16, out_dtype, transpose_b)
-    fitting = configs.candidates(problem, multiprocessors=4, shared_memory_bytes=227 * 1024)
-    config = next(c for c in fitting if (c.tile_m, c.tile_n, c.cluster) == (*tile, cluster))
-    a, b, product = operands(600, 520, k, BF16, transpose_b)
-    product = product.astype(out_dtype)
-    kernel = hopper_matmul(problem, dataclasses.replace(config, band=2), (a, b), product)
-    np.testing.assert_array_equal(checked(kernel, a, b), product)
+def test_scales_by_tensor_row_and_block(target, dtype, a_scale, b_scale):
+    a, b, _ = operands(200, 272, 304, dtype)
+    scales = powers_of_two(*a_scale), powers_of_two(*b_scale)
+
+    def scaled(x, scale):
+        scale = np.atleast_2d(scale)
+        for axis, size in enumerate(x.shape):
+            scale = scale if scale.shape[axis] in (1, size) else scale.repeat(128, axis).take(range(size), axis)
+        return f32(x) * scale
+
+    def product(a, b, a_scale, b_scale):
+        return mgpu.ops.matmul(a, b, a_scale=a_scale, b_scale=b_scale, out_dtype=F32)
+
+    result = checked(product, a, b, *scales, target=target)
+    np.testing.assert_array_equal(result, scaled(a, scales[0]) @ scaled(b, scales[1]))
+
+
+def test_a_precise_fp8_sum_leaves_the_tensor_cores_at_each_step():
+    a, b, product = operands(130, 264, 400, E4M3, transpose_b=True)
+    precise = matmul_with(transpose_b=True, out_dtype=F32, is_precise=True, tile=(128, 256), multiprocessors=2)
+    np.testing.assert_array_equal(checked(precise, a, b), product)
+    additions = [
+        mgpu.compile(functools.partial(mgpu.ops.matmul, transpose_b=True, precision=level), a, b)[0].ptx.count(
+            "add.rn.f32"
+        )
+        for level in ("default", "high")
+    ]
+    assert additions[0] < additions[1]
+
+
+@pytest.mark.parametrize(
+    "a_batch, b_batch, transpose_a, transpose_b",
+    [((), (), False, False), ((), (), True, True), ((3,), (), False, True), ((2, 1), (3,), True, False)],
+)
+def test_gradients_equal_those_of_jax(a_batch, b_batch, transpose_a, transpose_b):
+    a = integers(*a_batch, *((40, 24) if transpose_a else (24, 40)))
+    b = integers(*b_batch, *((56, 40) if transpose_b else (40, 56)))
+
+    def gradients(matmul):
+        return jax.grad(lambda a, b: (matmul(a, b) * integers(24, 56, dtype=F32)).sum(), (0, 1))
+
+    ours = checked(
+        gradients(functools.partial(mgpu.ops.matmul, transpose_a=transpose_a, transpose_b=transpose_b)), a, b
+    )
+    exact = gradients(lambda a, b: (a.mT if transpose_a else a) @ (b.mT if transpose_b else b))(f32(a), f32(b))
+    for actual, expected in zip(ours, exact, strict=True):
+        np.testing.assert_array_equal(actual, np.asarray(expected).astype(BF16), strict=True)
+
+
+def test_results_repeat_bit_for_bit_when_k_is_split():
+    a, b = (np.random.default_rng(0).standard_normal(shape).astype(BF16) for shape in ((40, 1024), (1024, 64)))
+    split = matmul_with(out_dtype=F32, tile=(64, 64), splits=4)
+    runs = [mgpu.sim.check(split, a, b, seed=seed).outputs for seed in range(3)]
+    assert all(np.array_equal(run, runs[0]) for run in runs)
+    np.testing.assert_allclose(runs[0], f32(a) @ f32(b), atol=1e-3)
 
 
 @pytest.mark.parametrize("transpose_b", [False, True])
 @pytest.mark.filterwarnings("error")
 def test_the_large_kernel_compiles_to_the_intended_machine_code(transpose_b):
-    x = jax.ShapeDtypeStruct((8192, 8192), BF16)
-    (kernel,) = mgpu.compile(lambda a, b: mgpu.ops.matmul(a, b, transpose_b=transpose_b), x, x, target="sm_90a")
+    a, b = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((4096, 16384), (4096, 16384)[:: 1 if transpose_b else -1]))
+    (kernel,) = mgpu.compile(functools.partial(mgpu.ops.matmul, transpose_b=transpose_b), a, b, target="sm_90a")
     assert kernel.resources.spill_bytes == 0
     assert all(name in kernel.sass for name in ("USETMAXREG", "MULTICAST", "STSM", "UTMASTG"))
     # Serialised code would fence before each multiplication, not before each four.
     assert kernel.sass.count("HGMMA.64x256x16") == 4 * kernel.sass.count("WARPGROUP.ARRIVE")
 
 
-def test_small_products_are_spread_over_the_gpu():
-    config = configs.choose_config(configs.Problem(1024, 1024, 1024, BF16, BF16), 132, 227 * 1024)
-    assert 128 <= config.clusters * config.cluster[0] * config.cluster[1] <= 132
+@pytest.mark.parametrize("m, n, k", [(1024, 1024, 1024), (16, 14336, 4096), (256, 256, 16384), (1536, 1536, 1536)])
+def test_small_skinny_and_long_products_are_spread_over_the_gpu(m, n, k):
+    with mgpu.target("sm_90a"):
+        config = choose_config(Problem((), m, n, k, BF16, BF16), mgpu.current_target())
+        staged = Problem((), m, n, k, BF16, F32, (Route.STAGED,) * 2, deferral=Deferral.STORES, products=2)
+        assert choose_config(staged, mgpu.current_target()).splits == config.splits
+    assert 64 <= np.prod(config.grid) <= 132
+
+
+def zeros(*shape, dtype=BF16):
+    return np.zeros(shape, dtype)
 
 
 @pytest.mark.parametrize(
     "a, b, options, error, message",
     [
-        (np.zeros((4, 8), BF16), np.zeros((6, 8), BF16), {}, TypeError, r"\(8,\) and \(6,\).*transpose_b=True"),
-        (np.zeros((4, 8), BF16), np.zeros((8, 8), np.float16), {}, TypeError, "got bfloat16 and float16"),
-        (np.zeros((8, 8), np.float32), np.zeros((8, 8), np.float32), {}, TypeError, "got float32 and float32"),
-        (np.zeros(8, BF16), np.zeros((8, 8), BF16), {}, ValueError, "operand 0 must have ndim 2"),
-        (np.zeros((8, 8), BF16), [[1.0]], {}, TypeError, "ndarray arguments"),
-        (np.zeros((8, 8), BF16), np.zeros((8, 8), BF16), {"out_dtype": np.int32}, TypeError, "out_dtype must be"),
+        (zeros(4, 8), zeros(6, 8), {}, TypeError, r"\(8,\) and \(6,\).*transpose_b=True"),
+        (zeros(4, 8), zeros(8, 8, dtype=np.float16), {}, TypeError, "got bfloat16 and float16"),
+        (zeros(8, 8, dtype=np.int32), zeros(8, 8, dtype=np.int32), {}, TypeError, "got int32 and int32"),
+        (zeros(), zeros(8, 8), {}, ValueError, "operand 0 must have ndim at least 1"),
+        (zeros(2, 8, 8), zeros(3, 8, 8), {}, ValueError, "Incompatible shapes"),
+        (zeros(8), zeros(8, 8), {"transpose_a": True}, ValueError, "cannot transpose a vector"),
+        (zeros(8, 8), [[1.0]], {}, TypeError, "ndarray arguments"),
+        (zeros(8, 8), zeros(8, 8), {"out_dtype": np.int32}, TypeError, "out_dtype must be"),
+        (zeros(8, 8), zeros(8, 8), {"precision": "best"}, ValueError, "precision must be"),
+        (zeros(8, 8), zeros(8, 8), {"a_scale": 2.0}, TypeError, "scales for 8-bit operands"),
+        (*[zeros(256, 256, dtype=E4M3)] * 2, {"a_scale": jnp.ones((256, 4))}, TypeError, r"\(1 or 2 or 256, 1 or 2\)"),
     ],
 )
 def test_bad_operands_are_refused(a, b, options, error, message):
     with pytest.raises(error, match=message):
         mgpu.ops.matmul(a, b, **options)
-
-
-def test_a_target_without_a_kernel_is_refused():
-    with mgpu.target("sm_80"), pytest.raises(NotImplementedError, match="Hopper and Blackwell"):
-        mgpu.ops.matmul(np.zeros((8, 8), BF16), np.zeros((8, 8), BF16))

@@ -1,21 +1,16 @@
 """The library's and the examples' kernels are clean under many schedules, and their mutants are caught."""
 
-import dataclasses
-import os
 import pathlib
 import runpy
-from unittest import mock
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from matmul_runs import matmul_with, operands
 from mutation import mutate
 
 import mgpu
-from mgpu.ops.gemm import config as configs
-from mgpu.ops.gemm.blackwell import blackwell_matmul, choose_blackwell_config
-from mgpu.ops.gemm.hopper import hopper_matmul
 
 EXAMPLES = sorted((pathlib.Path(__file__).parents[2] / "examples").glob("*.py"))
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -33,32 +28,24 @@ def example(path):
     return program
 
 
+def product(shape, out_dtype, target, **config):
+    (a, b, exact), matmul = operands(*shape), matmul_with(out_dtype=out_dtype, **config)
+
+    def program():
+        with mgpu.target(target):
+            return np.array_equal(jax.jit(lambda *arrays: matmul(*arrays))(a, b), exact.astype(out_dtype))
+
+    return program
+
+
 def hopper(cluster, out_dtype):
     """Few blocks walk several tiles, so that every stage and staging buffer is reused."""
-    problem = configs.Problem(512, 512, 320, BF16, np.dtype(out_dtype))
-    fitting = configs.candidates(problem, multiprocessors=2, shared_memory_bytes=227 * 1024)
-    config = next(c for c in fitting if (c.tile_m, c.tile_n, c.cluster) == (128, 256, cluster))
-    rng = np.random.default_rng(0)
-    a, b = (rng.integers(-2, 3, shape).astype("f") for shape in ((512, 320), (320, 512)))
-    operands, product = (a.astype(BF16), b.astype(BF16)), (a @ b).astype(out_dtype)
-    kernel = hopper_matmul(problem, dataclasses.replace(config, stages=3), operands, product)
-    return lambda: np.array_equal(jax.jit(lambda *args: kernel(*args))(*operands), product)
+    return product((512, 512, 320), out_dtype, "sm_90a", multiprocessors=2, tile=(128, 256), cluster=cluster, stages=3)
 
 
 def blackwell(m):
     """One block, or one pair, walks four tiles, so that both accumulators are reused."""
-    problem = configs.Problem(m, 1024, 128, BF16, BF16)
-    config = choose_blackwell_config(problem, multiprocessors=1, shared_memory_bytes=227 * 1024)
-    rng = np.random.default_rng(0)
-    a, b = (rng.integers(-2, 3, shape).astype("f") for shape in ((m, 128), (128, 1024)))
-    operands, product = (a.astype(BF16), b.astype(BF16)), (a @ b).astype(BF16)
-
-    def program():
-        with mock.patch.dict(os.environ, MGPU_TARGET="sm_100a"):
-            kernel = blackwell_matmul(problem, dataclasses.replace(config, stages=3), operands, product)
-            return np.array_equal(jax.jit(lambda *args: kernel(*args))(*operands), product)
-
-    return program
+    return product((m, 1024, 128), BF16, "sm_100a", multiprocessors=1, stages=3)
 
 
 def scaled(m, dtype, scale_dtype, run):
@@ -78,7 +65,7 @@ def scaled(m, dtype, scale_dtype, run):
 
 
 def padded(k):
-    """Rows that TMA cannot step over are padded and cut by kernels, and an empty sum is filled in by one."""
+    """Rows that TMA cannot step over are staged through registers."""
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-2, 3, shape).astype("f") for shape in ((70, k), (k, 33)))
     return lambda: np.array_equal(mgpu.ops.matmul(a.astype(BF16), b.astype(BF16)), (a @ b).astype(BF16))
@@ -95,7 +82,6 @@ ALL_PROGRAMS = PROGRAMS | {
     "mxfp8-pair": lambda: scaled(130, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, 32),
     "nvfp4-alone": lambda: scaled(70, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, 16),
     "padding": lambda: padded(77),
-    "zeros": lambda: padded(0),
 }
 
 

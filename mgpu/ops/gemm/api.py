@@ -1,7 +1,8 @@
-"""`matmul`: checks its arguments, and runs the kernels that their shapes need."""
+"""`matmul`: checks its arguments, brings them into the kernels' form, and says how to differentiate it."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import jax
@@ -9,78 +10,154 @@ import jax.numpy as jnp
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.blackwell import blackwell_matmul, choose_blackwell_config
-from mgpu.ops.gemm.config import Problem, choose_config
-from mgpu.ops.gemm.hopper import hopper_matmul
-from mgpu.ops.padding import padded_length, with_row_length, zeros
+from mgpu.ops.gemm.arguments import check_arrays, check_depths, options_of
+from mgpu.ops.gemm.copies import along_k
+from mgpu.ops.gemm.problem import SCALE_BLOCK
+from mgpu.ops.gemm.product import Options, block_scaled_product, dense_product
 
-_OPERAND_DTYPES = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
-_RESULT_DTYPES = (*_OPERAND_DTYPES, np.dtype(jnp.float32))
-# TMA's coordinates are signed 32-bit numbers, and the last tile may reach past the edge.
-_LONGEST_SIDE = 2**31 - 1024
-_KERNELS = {"wgmma": (choose_config, hopper_matmul), "tcgen05": (choose_blackwell_config, blackwell_matmul)}
+_F32 = np.dtype(np.float32)
+# Below this many multiplications, one more launch costs more than any copy saves.
+_SMALL_PRODUCT = 512**3
 
 
-def matmul(a: Any, b: Any, *, transpose_b: bool = False, out_dtype: Any = None) -> jax.Array:
-    """Returns `a @ b`, or `a @ b.T` with `transpose_b`, accumulated in f32.
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    out_dtype: Any = None,
+    precision: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+) -> jax.Array:
+    """Returns `a @ b`, with the broadcasting of `jnp.matmul`. `transpose_a` and `transpose_b` swap the last two axes.
 
-    The operands are matrices of any size, both bf16 or both f16. The result has their dtype unless `out_dtype`
-    asks for bf16, f16 or f32. A matrix whose rows are not a multiple of 16 bytes costs an extra copy.
+    The operands are both bf16, f16, f32, fp8 or int8, of any size. Products are summed in f32, or in int32. The result
+    has the operands' dtype, or bf16 for fp8 and int32 for int8, unless `out_dtype` says otherwise.
+
+    f32 is multiplied as tf32, unless `precision` is the highest. For fp8, a `precision` above the default keeps the
+    whole sum in f32, where Hopper's tensor cores alone keep about 14 bits.
+
+    An 8-bit operand may have a scale: a scalar, or an array laid out as the operand is. Along M or N it has one
+    entry, one for each row, or one for each 128. Along K it has one, or for fp8 one for each 128.
     """
-    check_matrices("matmul", a, b)
-    if a.dtype != b.dtype or a.dtype not in _OPERAND_DTYPES:
-        raise TypeError(
-            f"matmul requires two bfloat16 or two float16 operands, got {a.dtype} and {b.dtype}. Use .astype()."
-        )
-    return _matmul(a, b, problem_of("matmul", a, b, bool(transpose_b), out_dtype))
+    check_arrays("matmul", a, b)
+    options = options_of("matmul", a, b, precision, out_dtype)
+    if (a.ndim == 1 and transpose_a) or (b.ndim == 1 and transpose_b):
+        raise ValueError(f"matmul cannot transpose a vector, and got shapes {a.shape} and {b.shape}.")
+    a_depth, b_depth = a.shape[-2 if transpose_a else -1], b.shape[-1 if transpose_b or b.ndim == 1 else -2]
+    hint = f" Did you mean transpose_b={not transpose_b}?" if b.ndim > 1 and a_depth in b.shape[-2:] else ""
+    check_depths("matmul", a, b, a_depth, b_depth, hint)
+    try:
+        np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"Incompatible shapes for matmul arguments: {a.shape} and {b.shape}") from None
+    # A vector is a matrix with one row along K.
+    k_major = (not transpose_a, bool(transpose_b) or b.ndim == 1)
+    matrices = jnp.atleast_2d(a), jnp.atleast_2d(b)
+    if a_scale is None and b_scale is None:
+        result = _differentiable(*matrices, k_major, options)
+    else:
+        scales = [_checked_scale(*group) for group in zip("ab", (a_scale, b_scale), matrices, k_major, strict=True)]
+        if out_dtype is None and options.out_dtype == np.int32:
+            options = dataclasses.replace(options, out_dtype=_F32)
+        result = _multiply(*matrices, k_major, options, *scales)
+    return result.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
 
 
-def check_matrices(name: str, *operands: Any) -> None:
-    """Refuses an argument that is not a matrix."""
-    for position, operand in enumerate(operands):
-        if not isinstance(operand, (jax.Array, np.ndarray)):
-            raise TypeError(f"{name} requires ndarray arguments, got {type(operand)} at position {position}.")
-        if operand.ndim != 2:
-            raise ValueError(
-                f"{name} input operand {position} must have ndim 2, but it has shape {operand.shape}. Reshape it."
-            )
+def _checked_scale(name: str, scale: Any, x: jax.Array, is_k_major: bool) -> jax.Array | None:
+    if scale is None:
+        return None
+    scale = jnp.asarray(scale)
+    if x.dtype.itemsize != 1 or not jnp.issubdtype(scale.dtype, jnp.floating):
+        raise TypeError(f"matmul takes floating-point scales for 8-bit operands, got {scale.dtype} for {x.dtype}.")
+    blocks = [mgpu.ceil_div(size, SCALE_BLOCK) for size in x.shape[-2:]]
+    allowed = [{1, size} for size in x.shape[:-2]] + [{1, count} for count in blocks]
+    allowed[-2 if is_k_major else -1].add(x.shape[-2 if is_k_major else -1])
+    if x.dtype == np.int8:
+        allowed[-1 if is_k_major else -2] = {1}
+    shape = (1,) * (x.ndim - scale.ndim) + scale.shape
+    if len(shape) != x.ndim or any(size not in sizes for size, sizes in zip(shape, allowed, strict=True)):
+        options = ", ".join(" or ".join(map(str, sorted(sizes))) for sizes in allowed)
+        raise TypeError(f"For {name} of shape {x.shape}, {name}_scale must have shape ({options}), got {scale.shape}.")
+    return scale.reshape(shape)
 
 
-def problem_of(name: str, a: Any, b: Any, transpose_b: bool, out_dtype: Any) -> Problem:
-    """Returns the product of two matrices, or refuses their shapes."""
-    out_dtype = np.dtype(a.dtype if out_dtype is None else out_dtype)
-    if out_dtype not in _RESULT_DTYPES:
-        raise TypeError(f"{name}'s out_dtype must be bfloat16, float16 or float32, got {out_dtype}.")
-    (m, k), (depth, n) = a.shape, b.shape[::-1] if transpose_b else b.shape
-    if k != depth:
-        hint = f" Did you mean transpose_b={not transpose_b}?" if name == "matmul" else " Pass b as (N, K)."
-        raise TypeError(
-            f"{name} requires contracting dimensions to have the same shape, got ({k},) and ({depth},), "
-            f"from operands of shapes {a.shape} and {b.shape}.{hint if k == n else ''}"
-        )
-    if max(m, n, k) > _LONGEST_SIDE:
-        raise ValueError(f"{name} takes sides of up to {_LONGEST_SIDE:,}, got {a.shape} and {b.shape}. Split them.")
-    return Problem(m, n, k, np.dtype(a.dtype), out_dtype, transpose_b)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _multiply(
+    a: jax.Array, b: jax.Array, k_major: tuple[bool, bool], options: Options, *scales: jax.Array | None
+) -> jax.Array:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (m, k), (n, _) = (x.shape[-2:][:: 1 if along else -1] for x, along in zip((a, b), k_major, strict=True))
+    work = math.prod((*batch, m, n, k))
+    if work == 0:
+        return jnp.zeros((*batch, m, n), options.out_dtype)
+    # The caller of `fuse` was promised one kernel, into which a reshape would keep the neighbours from moving.
+    is_free = not mgpu.is_fusing()
+    if is_free and a.ndim > 2 and b.ndim == 2 and k_major[0] and not scales:
+        return _multiply(a.reshape(-1, k), b, k_major, options).reshape(*batch, m, n)
+
+    @mgpu.fuse
+    def product(a: jax.Array, b: jax.Array, *scales: jax.Array | None) -> jax.Array:
+        rereads = [work // x.size // 128 if is_free and work > _SMALL_PRODUCT else 0 for x in (a, b)]
+        operands = [_with_batch(along_k(*group), batch) for group in zip((a, b), k_major, rereads, strict=True)]
+        if not scales:
+            return dense_product(*operands, options=options)
+        turned = [x if x is None or not along else x.mT for x, along in zip(scales, k_major, strict=True)]
+        return _scaled(operands, [x if x is None else x.astype(_F32) for x in turned], options)
+
+    return product(a, b, *scales)
 
 
-@functools.partial(jax.jit, static_argnames="problem")
-def _matmul(a: jax.Array, b: jax.Array, problem: Problem) -> jax.Array:
-    return multiply(problem, lambda: tuple(with_row_length(x, padded_length(x.shape[1], x.dtype)) for x in (a, b)))
+def _with_batch(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    return jnp.broadcast_to(x, (*batch, *x.shape[-2:]))
 
 
-def multiply(problem: Problem, prepare: Callable[[], tuple[jax.Array, ...]]) -> jax.Array:
-    """Runs the target's kernel on the operands that `prepare` returns, unless the product is empty."""
-    if problem.m == 0 or problem.n == 0:
-        return jnp.empty((problem.m, problem.n), problem.out_dtype)
-    if problem.k == 0:
-        return zeros((problem.m, problem.n), problem.out_dtype)
-    target = mgpu.current_target()
-    kernels = [kernel for feature, kernel in _KERNELS.items() if feature in target.features]
-    if not kernels:
-        raise NotImplementedError(
-            f"matmul has kernels for Hopper and Blackwell, and the target is {target.name}. Use jnp.matmul on this GPU."
-        )
-    (choose, build), operands = kernels[0], prepare()
-    config = choose(problem, target.multiprocessors, target.shared_memory_bytes)
-    result = jax.ShapeDtypeStruct((problem.m, padded_length(problem.n, problem.out_dtype)), problem.out_dtype)
-    return with_row_length(build(problem, config, operands, result)(*operands), problem.n)
+def _scaled(operands: list[jax.Array], scales: list[Any], options: Options) -> jax.Array:
+    """Takes scales as `(..., blocks along K, count)`. Those that a whole row or column shares become the epilogue."""
+    (*batch, _, k), sizes = operands[0].shape, [x.shape[-2] for x in operands]
+    by_block = [
+        x is not None and (x.shape[-2] > 1 or x.shape[-1] not in (1, n)) for x, n in zip(scales, sizes, strict=True)
+    ]
+    factors = [x if side else x.mT for side, x in enumerate(scales) if x is not None and not by_block[side]]
+    wide = dataclasses.replace(options, out_dtype=_F32) if factors else options
+    if any(by_block):
+        shape = (*batch, mgpu.ceil_div(k, SCALE_BLOCK))
+        blocks = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x, used in zip(scales, by_block, strict=True) if used]
+        result = block_scaled_product(*operands, *blocks, options=wide, scaled=tuple(by_block))
+    else:
+        result = dense_product(*operands, options=wide)
+    return functools.reduce(jnp.multiply, factors, result).astype(options.out_dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _differentiable(a: jax.Array, b: jax.Array, k_major: tuple[bool, bool], options: Options) -> jax.Array:
+    return _multiply(a, b, k_major, options)
+
+
+def _forward(a: jax.Array, b: jax.Array, k_major: tuple[bool, bool], options: Options) -> Any:
+    return _differentiable(a, b, k_major, options), (a, b)
+
+
+def _backward(k_major: tuple[bool, bool], options: Options, operands: Any, cotangent: jax.Array) -> Any:
+    def gradient(side: int) -> jax.Array:
+        x, other, is_k_major = operands[side], operands[1 - side], k_major[side]
+        # The tensor cores take one type. fp8's range is too small for a cotangent.
+        dtype = jnp.bfloat16 if x.dtype.itemsize == 1 else x.dtype
+        factors = [(cotangent.astype(dtype), side == 0), (other.astype(dtype), not k_major[1 - side])]
+        (left, left_major), (right, right_major) = factors if is_k_major else factors[::-1]
+        if x.ndim == 2 < left.ndim == right.ndim and not (left_major or right_major):
+            # The sum over the batch is more of the same contraction.
+            left, right = (y.reshape(-1, y.shape[-1]) for y in (left, right))
+        is_summed = np.broadcast_shapes(left.shape[:-2], right.shape[:-2]) != x.shape[:-2]
+        wanted = dataclasses.replace(options, out_dtype=_F32 if is_summed else np.dtype(dtype))
+        result = _differentiable(left, right, (left_major, right_major), wanted)
+        shape = (1,) * (result.ndim - x.ndim) + x.shape
+        axes = [axis for axis, size in enumerate(shape) if size != result.shape[axis]]
+        return (result.sum(axes) if axes else result).reshape(x.shape).astype(x.dtype)
+
+    return gradient(0), gradient(1)
+
+
+_differentiable.defvjp(_forward, _backward)

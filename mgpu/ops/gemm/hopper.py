@@ -4,68 +4,115 @@ Each block walks many tiles of the result. Its last warpgroup gives up its regis
 TMA loads, which neighbouring blocks share by multicast. The others multiply with wgmma and store the result.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
-
 import mgpu
-from mgpu.ops.gemm.config import Config, Problem
-from mgpu.ops.gemm.epilogue import Epilogue, staging_scratch
+from mgpu.ops.gemm.cluster_sum import ClusterSum
+from mgpu.ops.gemm.job import Job
+from mgpu.ops.gemm.loader import Loader
 from mgpu.ops.gemm.mainloop import Mainloop
-from mgpu.ops.gemm.scheduler import BandScheduler
+from mgpu.ops.gemm.problem import Config, Deferral
+from mgpu.ops.gemm.promoting_mainloop import PromotingMainloop
+from mgpu.ops.gemm.scheduler import Tile
+from mgpu.ops.gemm.writer import Place, Writer, staging_scratch
 
-# Registers for the producer's and each consumer's threads, by the number of consumers. One has enough as it is.
+# For the producer's and each consumer's threads, by the number of consumers. One has enough as it is.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 
-def hopper_matmul(problem: Problem, config: Config, operands: Any, result: Any) -> Callable[..., jax.Array]:
-    """Returns the kernel for arrays shaped as `operands` and `result`, whose rows may be padded to 16 bytes."""
-    scheduler, mainloop = BandScheduler(problem, config), Mainloop(problem, config)
-    registers = _REGISTERS.get(config.consumers)
+def hopper_matmul(job: Job, config: Config) -> Any:
+    """Launches the kernel."""
+    problem, scheduler = job.problem, job.scheduler(job.problem, config)
+    a, b = job.feeds(config.tile_m, config.tile_n)
+    loader = Loader(a.trimmed() if config.consumers == 1 else a, b, multicasts=config.splits == 1)
+    # Warpgroups that stage operands have no registers to spare.
+    registers = None if problem.is_staged else _REGISTERS.get(config.consumers)
 
-    def matmul(ctx: mgpu.LaunchContext, a: Any, b: Any, out: Any, scratch: Any) -> None:
-        ring, staging = scratch
+    def matmul(ctx: mgpu.LaunchContext, scratch: Any) -> None:
+        ring, output_scratch = ClusterSum.unpack(scratch) if config.splits > 1 else scratch
         warpgroup = mgpu.warpgroup_idx()
 
         def produce() -> None:
             if registers:
                 mgpu.set_max_registers(registers[0], action="decrease")
-            with mgpu.when(mgpu.warp_idx() % 4 == 0):
-                scheduler.for_each_tile(lambda row, column, _: mainloop.load(ctx, ring, a, b, row, column))
+            loader.run(ctx, ring, scheduler, warpgroup - config.consumers)
 
         def consume() -> None:
             if registers:
                 mgpu.set_max_registers(registers[1], action="increase")
-            epilogue = Epilogue(ctx, out, mgpu.memref_slice(staging, warpgroup))
-            first_row = warpgroup * config.rows_per_consumer
-
-            def store_at_once(row: Any, column: Any, _: None) -> None:
-                tile = mainloop.multiply(ring, warpgroup).astype(problem.out_dtype)
-                for store in epilogue.stores(tile, row + first_row, column):
-                    store()
-
-            def store_during_next(row: Any, column: Any, previous: Any) -> Any:
-                tile = mainloop.multiply(ring, warpgroup, side_work=epilogue.stores(*previous))
-                return tile.astype(problem.out_dtype), row + first_row, column
-
-            if not config.overlap_stores:
-                scheduler.for_each_tile(store_at_once)
+            loader.a.clear_unused_rows(ring.buffers[0])
+            consumer = _Consumer(job, config, loader, ring, warpgroup)
+            if config.splits > 1:
+                scheduler.for_each_tile(lambda tile, _: consumer.add_to_cluster(ctx, tile, output_scratch))
                 return
-            # The first tile has none before it, so it is given one that lies past the result's last row.
-            shape = (config.rows_per_consumer, config.tile_n)
-            nothing = mgpu.FragmentedArray.splat(mgpu.c(0, problem.out_dtype), shape, mgpu.WGMMA_LAYOUT)
-            for store in epilogue.stores(*scheduler.for_each_tile(store_during_next, (nothing, problem.m, 0))):
-                store()
+            writer = Writer(ctx, job.fusion.result, mgpu.memref_slice(output_scratch, warpgroup))
+            (consumer.store_during_next if config.overlap_stores else consumer.store_at_once)(scheduler, writer)
 
-        mgpu.if_else(warpgroup == config.consumers, produce, consume)
+        mgpu.if_else(warpgroup >= config.consumers, produce, consume)
 
-    return mgpu.as_gpu_kernel(
-        matmul,
-        grid=scheduler.grid,
-        block=((config.consumers + 1) * mgpu.WARPGROUP_SIZE, 1, 1),
-        cluster=(*config.cluster, 1),
-        in_shape=operands,
-        out_shape=result,
-        smem_scratch_shape=(mainloop.ring(), staging_scratch(problem, config)),
-    )
+    ring = loader.ring(config.stages, consumers=config.consumers, collective_dims=("x", "y") * loader.multicasts)
+    is_split = config.splits > 1
+    scratch = ClusterSum.of(problem, config).scratch(ring) if is_split else (ring, staging_scratch(config.consumers))
+    block = ((config.consumers + loader.warpgroups) * mgpu.WARPGROUP_SIZE, 1, 1)
+    return job.fusion.launch(matmul, config.grid, block, scratch, cluster=config.cluster_shape)
+
+
+class _Consumer:
+    """A warpgroup that multiplies, and its three ways to dispose of a tile."""
+
+    def __init__(self, job: Job, config: Config, loader: Loader, ring: mgpu.RingRef, number: Any) -> None:
+        self._job, self._config, self._ring, self._number = job, config, ring, number
+        self._shape = (config.rows_per_consumer, config.tile_n // job.problem.products)
+        promotes = job.problem.promotes
+        self._mainloop: Any = PromotingMainloop(loader, config, job.scales) if promotes else Mainloop(loader, config)
+
+    def _place(self, tile: Tile) -> Place:
+        return Place(tile.out, tile.rows).moved(self._number * self._shape[0], 0)
+
+    def _products(self, tile: Tile, writer: Writer, *side_work: Any) -> list[mgpu.FragmentedArray]:
+        writer.prefetch(self._place(tile).corner, self._shape)
+        return self._job.products(self._mainloop.multiply(self._ring, self._number, tile, *side_work))
+
+    def add_to_cluster(self, ctx: mgpu.LaunchContext, tile: Tile, scratch: Any) -> None:
+        job, place = self._job, self._place(tile)
+
+        def store(totals: Any, column: Any) -> None:
+            job.fusion.result.store([x.astype(job.problem.out_dtype) for x in totals], place.moved(0, column).corner)
+
+        parts = job.halves(self._mainloop.multiply(self._ring, self._number, tile))
+        rows = job.problem.m - place.corner[-2]
+        ClusterSum.of(job.problem, self._config).finish(ctx, scratch, self._number, parts, store, rows)
+
+    def store_at_once(self, scheduler: Any, writer: Writer) -> None:
+        scheduler.for_each_tile(lambda tile, _: writer.finish(self._products(tile, writer), self._place(tile)))
+
+    def store_during_next(self, scheduler: Any, writer: Writer) -> None:
+        problem, result = self._job.problem, self._job.fusion.result
+        holds_outputs = problem.deferral is Deferral.STORES
+        is_chained = result.computes and not holds_outputs
+
+        def steps(held: Any, place: Place) -> Any:
+            # Nothing can be proved of a number that a loop carried, and wide accesses need these proofs.
+            *batch, row, column = place.corner
+            row = row if problem.groups else row // self._shape[0] * self._shape[0]
+            corner = (*batch, row, column // self._shape[1] * self._shape[1])
+            if is_chained:
+                return writer.phases(held, place._replace(corner=corner))
+            return writer.stores(held if holds_outputs else writer.outputs(held, place), place._replace(corner=corner))
+
+        def finish(tile: Tile, previous: Any) -> Any:
+            products, place = self._products(tile, writer, steps(*previous), is_chained), self._place(tile)
+            return writer.outputs(products, place) if holds_outputs else products, place
+
+        # The first tile has none before it, so it is given one that lies past the result's last row.
+        dtypes = [window.dtype for window in result.outputs] if holds_outputs else [result.dtype] * problem.products
+        nothing = [
+            mgpu.FragmentedArray.splat(
+                mgpu.c(0, dtype), self._shape, mgpu.WGMMA_LAYOUT, is_signed=mgpu.is_signed(dtype)
+            )
+            for dtype in dtypes
+        ]
+        below = mgpu.ceil_div(problem.m, self._shape[0]) * self._shape[0]
+        outside = Place((*(0 for _ in problem.batch), below, 0), 0 if problem.groups else None)
+        for step in steps(*scheduler.for_each_tile(finish, (nothing, outside))):
+            step()

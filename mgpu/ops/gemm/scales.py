@@ -6,9 +6,15 @@ import jax
 import numpy as np
 
 import mgpu
+from mgpu.ops.gemm.problem import Problem
 
 BLOCK_ROWS, BLOCK_SCALES = 128, 4
 BLOCK_SHAPE = (32, 16)
+
+
+def scales_per_step(problem: Problem) -> int:
+    """Returns how many scales a row has in one step along K."""
+    return problem.scale_run and problem.tile_k // problem.scale_run
 
 
 def blocked_scales(scales: jax.Array) -> jax.Array:

@@ -2,52 +2,77 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import mgpu
-from mgpu.ops.gemm.config import Config, Problem
+from mgpu.ops.gemm.problem import Config, Problem
+
+
+class Tile(NamedTuple):
+    """One block's piece of work: its corners in `a`, `b` and the result, and its steps along K."""
+
+    a: tuple[Any, ...]
+    b: tuple[Any, ...]
+    out: tuple[Any, ...]
+    steps: Any
+    # In a ragged product, how much of M or of K, from the corner on, belongs to the group.
+    rows: Any = None
+    depth: Any = None
+
+
+class Scheduler(Protocol):
+    """Deals out tiles. Every role of a block walks the same ones."""
+
+    def for_each_tile(self, body: Callable[[Tile, Any], Any], carry: Any = None) -> Any:
+        """Runs `carry = body(tile, carry)` for each of this block's tiles."""
+
+
+def along_bands(number: Any, along_m: Any, along_n: int, band_height: int) -> tuple[Any, Any]:
+    """Returns the row and column of a tile, on a walk along bands that run left and right alternately.
+
+    The tiles in flight then form a compact patch, whose rows of `a` and of `b` stay in the L2 cache.
+    """
+    band, within = divmod(number, band_height * along_n)
+    is_even = isinstance(along_m, int) and along_m % band_height == 0
+    column, row = divmod(within, band_height if is_even else mgpu.minimum(band_height, along_m - band * band_height))
+    return row + band * band_height, mgpu.select(band % 2 == 0, column, along_n - 1 - column)
 
 
 @dataclasses.dataclass(frozen=True)
 class BandScheduler:
-    """Deals tiles to clusters in turn, along bands a few tiles high that run left and right alternately.
+    """Deals tiles to clusters in turn, one matrix after another.
 
-    The tiles in flight then form a compact patch, whose rows of `a` and columns of `b` stay in the L2 cache.
+    At the edges a tile may lie wholly outside the result. Its block must still take part, for its peers' sake.
     """
 
     problem: Problem
     config: Config
 
-    @property
-    def grid(self) -> tuple[int, int, int]:
-        """The launch grid: clusters lie side by side along x."""
-        return self.config.clusters * self.config.cluster[0], self.config.cluster[1], 1
-
-    def for_each_tile(self, body: Callable[[Any, Any, Any], Any], carry: Any = None) -> Any:
-        """Runs `carry = body(row, column, carry)` at the corner of each of this block's tiles.
-
-        At the edges a tile may lie wholly outside the result. Its block must still take part, for its peers' sake.
-        """
-        along_m, along_n = self.config.tile_counts(self.problem)
-        first = mgpu.block_idx("x") // self.config.cluster[0]
-
-        @mgpu.fori(along_m * along_n, carry, start=first, step=self.config.clusters, unroll=False)
-        def tiles(number: Any, carry: Any) -> Any:
-            return body(*self._corner(number), carry)
-
-        return tiles.results if isinstance(carry, tuple) else tiles.result
-
-    def _corner(self, number: Any) -> tuple[Any, Any]:
+    def for_each_tile(self, body: Callable[[Tile, Any], Any], carry: Any = None) -> Any:
+        """Runs `carry = body(tile, carry)` for each of this block's tiles."""
         config = self.config
-        along_m, along_n = config.tile_counts(self.problem)
-        band, within = divmod(number, config.band * along_n)
-        column, row = divmod(within, config.band)
-        if last_height := along_m % config.band:
-            is_last = band == along_m // config.band
-            column = mgpu.select(is_last, within // last_height, column)
-            row = mgpu.select(is_last, within % last_height, row)
-        row += band * config.band
-        column = mgpu.select(band % 2 == 0, column, along_n - 1 - column)
-        row = row * config.cluster[0] + mgpu.block_idx("x") % config.cluster[0]
-        column = column * config.cluster[1] + mgpu.block_idx("y")
-        return row * config.tile_m, column * config.tile_n
+        first, tiles = mgpu.block_idx("x") // config.cluster_shape[0], config.tiles(self.problem)
+        if tiles == config.clusters:
+            return body(self.tile(first), carry)
+
+        @mgpu.fori(tiles, [carry], start=first, step=config.clusters, unroll=False)
+        def walk(number: Any, carried: Any) -> Any:
+            return [body(self.tile(number), carried[0])]
+
+        return walk.result
+
+    def tile(self, number: Any) -> Tile:
+        """Returns this block's part of a cluster's tile."""
+        problem, config = self.problem, self.config
+        along_m, along_n = config.tile_counts(problem)
+        matrix, number = divmod(number, along_m * along_n) if problem.batch else (0, number)
+        batch: tuple[Any, ...] = ()
+        for size in reversed(problem.batch):
+            matrix, position = divmod(matrix, size)
+            batch = (position, *batch)
+        row, column = along_bands(number, along_m, along_n, config.band)
+        row = (row * config.cluster[0] + mgpu.block_idx("x") % config.cluster[0]) * config.tile_m
+        column = (column * config.cluster[1] + mgpu.block_idx("y")) * (config.tile_n // problem.products)
+        steps = config.steps(problem)
+        k = mgpu.block_idx("x") % config.splits * (steps * problem.tile_k) if config.splits > 1 else 0
+        return Tile((*batch, row, k), (*batch, column, k), (*batch, row, column), steps)

@@ -1,0 +1,215 @@
+"""Hopper's kernel for integer weights, which are widened in registers on their way to the tensor cores.
+
+Only wgmma's first operand can come from registers, so this computes the transposed product: a weight's column is a
+row of the accumulator. The weights are read as 16-bit words, by transposing loads. A register then holds the same few
+columns at two neighbouring depths, which is what wgmma wants of each of them, so no repacking is needed.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+import mgpu
+from mgpu.ops.gemm.cluster_sum import ROW_PADDING, ClusterSum
+from mgpu.ops.gemm.problem import SWIZZLE, WGMMA_ROWS
+
+# Of the weights that one warpgroup takes: the words along N, and the depth of one call of wgmma.
+WORDS, CHUNK = 32, 64
+_WORD_LAYOUT = mgpu.TiledLayout(mgpu.Tiling(((WORDS, 8), (8, 8), (2,))), (-5,), (-3, -2), -1)
+# The bits of the power of two in whose last place a type counts integers, and its bits of mantissa.
+_PIVOTS = {"bfloat16": (0x4300, 7), "float16": (0x6400, 10)}
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedConfig:
+    """The shape of the kernel. Each block computes one tile."""
+
+    tokens: int
+    # Warpgroups side by side along N, and sets of them that take the steps along K in turn.
+    across: int
+    turns: int
+    depth: int
+    stages: int
+    # The blocks of a cluster, which share K.
+    splits: int = 1
+
+
+def _widened(words: mgpu.FragmentedArray, field: int, bits: int, dtype: np.dtype[Any]) -> mgpu.FragmentedArray:
+    """Returns one signed field of each word as a float: written into the pivot's mantissa, less the pivot."""
+    (pivot, mantissa), sign = _PIVOTS[dtype.name], 1 << bits - 1
+
+    def masked(mask: int, flip: int) -> mgpu.FragmentedArray:
+        # (words >> shift & mask) ^ flip, on both halves of a register. ptxas does not merge the last two by itself.
+        constants = f"{mask * 0x10001:#x}, {flip * 0x10001:#x}"
+        text = f".reg .b32 field; shr.b32 field, $1, {field * bits}; lop3.b32 $0, field, {constants}, 0x6a;"
+        return mgpu.inline_ptx(text, words, result_types=dtype, pack=2)
+
+    if bits > mantissa:
+        return masked(sign - 1, pivot) - masked(sign, pivot)
+    return masked(2 * sign - 1, pivot | sign) - float(np.uint16(pivot | sign).view(dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedKernel:
+    """`x @ (w * scales)` for `(M, K)` activations, `(K, N)` weights and `(groups, N)` scales."""
+
+    x: Any
+    w: Any
+    scales: Any
+    config: QuantizedConfig
+
+    @property
+    def _bits(self) -> int:
+        return int(jax.dtypes.itemsize_bits(self.w.dtype))
+
+    @property
+    def _fields(self) -> int:
+        return 16 // self._bits
+
+    @property
+    def _group(self) -> int:
+        """The values along K that share a scale. One group for all of K spans every step."""
+        k, groups = self.w.shape[0], self.scales.shape[0]
+        return int(k // groups if groups > 1 else self._steps * self.config.depth * self.config.splits)
+
+    @property
+    def _steps(self) -> int:
+        return int(mgpu.ceil_div(self.w.shape[0], self.config.depth * self.config.splits))
+
+    @property
+    def columns(self) -> int:
+        """The columns of the result that one warpgroup computes."""
+        return WORDS * self._fields
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """The grid to launch. Blocks that read the same weights are neighbours."""
+        config, (m, _), (_, n) = self.config, self.x.shape, self.w.shape
+        return mgpu.ceil_div(m, config.tokens) * mgpu.ceil_div(n, config.across * self.columns) * config.splits, 1, 1
+
+    def slot(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """Returns the shared memory for one step."""
+        config, columns = self.config, self.config.across * self.columns
+        return (
+            jax.ShapeDtypeStruct((config.depth, columns), self.w.dtype),
+            jax.ShapeDtypeStruct((1, config.depth // CHUNK, config.tokens, CHUNK), self.x.dtype),
+            jax.ShapeDtypeStruct((mgpu.ceil_div(config.depth, self._group), columns), self.scales.dtype),
+        )
+
+    def sums(self) -> tuple[Any, Any]:
+        """Returns the shared memory for the sums within a block, and within a cluster."""
+        config = self.config
+        shape = (config.turns - 1, config.across, self.columns, config.tokens + ROW_PADDING)
+        own = jax.ShapeDtypeStruct(shape, np.float32) if config.turns > 1 else None
+        return own, self._cluster_sum.inbox() if config.splits > 1 else None
+
+    @property
+    def _cluster_sum(self) -> ClusterSum:
+        return ClusterSum(self.config.splits, self.config.across, self._fields // 2, self.config.tokens)
+
+    def launch(self, fusion: mgpu.Fusion) -> Any:
+        """Launches the kernel."""
+        config, consumers = self.config, self.config.across * self.config.turns
+
+        def quantized_matmul(ctx: mgpu.LaunchContext, scratch: Any) -> None:
+            pipeline, parts, parts_ready = scratch
+            ring, cluster_scratch = ClusterSum.unpack(pipeline) if config.splits > 1 else (pipeline, None)
+            tile, rank = divmod(mgpu.block_idx("x"), config.splits)
+            column, row = divmod(tile, mgpu.ceil_div(self.x.shape[0], config.tokens))
+            row, column = row * config.tokens, column * (config.across * self.columns)
+            turn, place = divmod(mgpu.warpgroup_idx(), config.across)
+
+            def store(pairs: Any, first_token: Any) -> None:
+                total = mgpu.concatenate(pairs, 0)
+                # The accumulator's rows go by pair of fields, warp, field of the pair, and word of the warp.
+                tokens = total.shape[1]
+                tile = total.reshape((self._fields // 2, 4, 2, 8, tokens)).transpose((4, 1, 3, 0, 2))
+                tile = tile.reshape((tokens, self.columns)).astype(fusion.result.dtype)
+                fusion.result.store(tile, (row + first_token, column + place * self.columns))
+
+            with mgpu.when(mgpu.warp_idx() == 4 * consumers):
+                self._load(ctx, ring, row, column, rank * (self._steps * config.depth))
+            with mgpu.when(turn < config.turns):
+                total = self._multiply(ring.interleaved(config.turns, turn), turn, place)
+                if config.turns > 1:
+                    total = self._add_turns(total, parts, parts_ready, turn, place)
+                with mgpu.when(turn == 0):
+                    pairs = [total[first : first + WGMMA_ROWS] for first in range(0, self.columns, WGMMA_ROWS)]
+                    if config.splits > 1:
+                        self._cluster_sum.finish(ctx, cluster_scratch, place, pairs, store)
+                    else:
+                        store(pairs, 0)
+
+        ring = mgpu.Ring(self.slot(), config.stages, consumers=config.across)
+        pipeline = self._cluster_sum.scratch(ring) if config.splits > 1 else ring
+        scratch = pipeline, self.sums()[0], mgpu.CtaBarrier(consumers * mgpu.WARPGROUP_SIZE)
+        block = ((consumers + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
+        return fusion.launch(quantized_matmul, self.grid, block, scratch, cluster=(config.splits, 1, 1))
+
+    def _load(self, ctx: mgpu.LaunchContext, ring: mgpu.RingRef, row: Any, column: Any, first: Any) -> None:
+        config = self.config
+        columns, tokens = mgpu.ds(column, config.across * self.columns), mgpu.ds(row, config.tokens)
+        with mgpu.loop(mgpu.c(self._steps, np.int32), unroll=False) as step:
+            slot, k = ring.produce(), first + step * config.depth
+            (w, x, scales), depth = slot.buffers, mgpu.ds(k, config.depth)
+
+            def copy(source: Any, target: Any, *part: Any, **options: Any) -> None:
+                ctx.async_copy(src_ref=source.window.ref, dst_ref=target, gmem_slice=part, barrier=slot.full, **options)
+
+            copy(self.w, w, depth, columns, swizzle=2 * WORDS * config.across)
+            copy(self.x, x, tokens, depth, swizzle=SWIZZLE, gmem_transform=mgpu.TileTransform((config.tokens, CHUNK)))
+            copy(self.scales, scales, mgpu.ds(k // self._group, scales.type.shape[0]), columns)
+
+    def _multiply(self, ring: mgpu.RingRef, turn: Any, place: Any) -> mgpu.FragmentedArray:
+        config, pitch = self.config, WORDS * self.config.across
+        zero = mgpu.WGMMAAccumulator.zero(self.columns, config.tokens)
+
+        @mgpu.fori(self._steps, zero, start=turn, step=config.turns, unroll=False)
+        def steps(_: Any, acc: mgpu.WGMMAAccumulator) -> mgpu.WGMMAAccumulator:
+            w, x, scales = ring.consume().buffers
+            words = mgpu.memref_reinterpret(w, (config.across, WORDS, config.depth), (WORDS, 1, pitch), np.uint16)
+            scales = mgpu.memref_reshape(scales, (scales.type.shape[0], config.across, WORDS, self._fields))
+            own = mgpu.memref_slice(words, place), mgpu.memref_slice(scales, (slice(None), place))
+            for chunk in range(config.depth // CHUNK):
+                tokens = mgpu.memref_transpose(mgpu.memref_slice(x, (0, chunk)), (1, 0))
+                acc = mgpu.wgmma(acc, self._weights(*own, chunk * CHUNK), tokens, swizzle=SWIZZLE)
+            mgpu.wgmma_commit()
+            mgpu.wgmma_wait(0)
+            ring.release(after_wgmma=True)
+            return acc
+
+        return steps.result.value
+
+    def _weights(self, words: Any, scales: Any, first: int) -> mgpu.FragmentedArray:
+        """Returns one chunk's weights, scaled, with a row for each column."""
+        fields, run, load = self._fields, min(self._group, CHUNK), mgpu.FragmentedArray.load_untiled
+        by_word = mgpu.TiledLayout(mgpu.Tiling(((WORDS, fields), (8, fields))), (-4,), (-2, mgpu.Replicated(4)), -1)
+        source = mgpu.memref_slice(words, (slice(None), mgpu.ds(first, CHUNK)))
+        loaded = load(source, layout=_WORD_LAYOUT, swizzle=2 * WORDS * self.config.across, is_signed=False)
+        factors = [
+            load(mgpu.memref_slice(scales, k // self._group), layout=by_word).astype(self.x.dtype)
+            for k in range(first, first + CHUNK, run)
+        ]
+
+        def scaled(field: int) -> mgpu.FragmentedArray:
+            spread = [x[:, field].broadcast_in_dim((WORDS, run), (0,), _WORD_LAYOUT) for x in factors]
+            values = _widened(loaded, field, self._bits, self.x.dtype) * mgpu.concatenate(spread, 1)
+            return values.reshape((4, 1, 8, CHUNK))
+
+        pairs = [mgpu.concatenate([scaled(field), scaled(field + 1)], 1) for field in range(0, fields, 2)]
+        return mgpu.concatenate([pair.reshape((64, CHUNK)).to_layout(mgpu.WGMMA_LAYOUT) for pair in pairs], 0)
+
+    def _add_turns(self, own: mgpu.FragmentedArray, parts: Any, ready: Any, turn: Any, place: Any) -> Any:
+        """Returns, in the first turn's warpgroups, the sum over all turns."""
+
+        def part(number: Any) -> Any:
+            return mgpu.memref_slice(parts, (number, place, slice(None), slice(0, self.config.tokens)))
+
+        with mgpu.when(turn > 0):
+            own.store_untiled(part(turn - 1), optimized=False)
+        ready.arrive_and_wait()
+        for number in range(self.config.turns - 1):
+            own += mgpu.FragmentedArray.load_untiled(part(number), layout=own.layout, optimized=False)
+        return own

@@ -1,0 +1,68 @@
+"""Running the matmul family in tests: exact operands, chosen configurations, and the checker."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mgpu
+from mgpu.ops.gemm import api
+from mgpu.ops.gemm.blackwell import choose_blackwell_config
+from mgpu.ops.gemm.candidates import candidates
+from mgpu.ops.gemm.product import Options
+
+BF16, E4M3, E5M2 = np.dtype(jnp.bfloat16), np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
+TARGETS = ("sm_90a", "sm_100a")
+
+
+def integers(*shape, dtype=BF16, seed=0):
+    """Returns small integers, whose products sum exactly."""
+    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(np.float32).astype(dtype)
+
+
+def powers_of_two(*shape, dtype=np.float32):
+    return (2 ** (integers(*shape, dtype=np.float32) // 2)).astype(dtype)
+
+
+def f32(x):
+    return np.asarray(x).astype(np.float32)
+
+
+def operands(m, n, k, dtype=BF16, transpose_b=False):
+    a, b = integers(m, k, dtype=dtype), integers(k, n, dtype=dtype, seed=1)
+    return a, np.ascontiguousarray(b.T) if transpose_b else b, f32(a) @ f32(b)
+
+
+def checked(fn, *args, target="sm_90a", schedules=1):
+    """Runs a function on a Hopper GPU if there is one, and otherwise in the simulator, where it must be clean."""
+    if jax.default_backend() != "cpu":
+        if target != "sm_90a":
+            pytest.skip("The GPU runs Hopper's kernels.")
+        return jax.tree.map(np.asarray, jax.jit(fn)(*args))
+    with mgpu.target(target):
+        report = mgpu.sim.check(jax.jit(fn), *args, schedules=schedules)
+    assert not report.findings, str(report)
+    return jax.tree.map(np.asarray, report.outputs)
+
+
+def chooser(multiprocessors=132, tile=None, stages=None, **fields):
+    """Returns a stand-in for the cost model, which picks the configuration with these fields."""
+
+    def choose(problem, target):
+        target = dataclasses.replace(target, multiprocessors=multiprocessors)
+        if "tcgen05" in target.features:
+            config = choose_blackwell_config(problem, target)
+        else:
+            fitting = (x for x in candidates(problem, target) if (x.tile_m, x.tile_n) == tile)
+            config = next(x for x in fitting if x == dataclasses.replace(x, **fields))
+        return dataclasses.replace(config, stages=stages or config.stages, band=min(2, config.band))
+
+    return choose
+
+
+def matmul_with(transpose_a=False, transpose_b=False, out_dtype=BF16, is_precise=False, **config):
+    """Returns `matmul(a, b, *scales)` in a chosen configuration."""
+    options = Options(np.dtype(out_dtype), is_precise, chooser(**config))
+    return lambda a, b, *scales: api._multiply(a, b, (not transpose_a, transpose_b), options, *scales)
