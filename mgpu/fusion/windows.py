@@ -153,8 +153,15 @@ class Window:
 
     def store(self, tile: FragmentedArray, corner: Sequence[Any], valid: Sequence[Any] = ()) -> None:
         """Writes a tile from registers, leaving out what lies past the edges."""
-        ref, bounds, _ = self._tile(corner, tile.shape, valid)
-        tile.store_untiled(ref, mask=inside(bounds, tile.shape, tile.layout))
+        ref, mask = self.tile(corner, tile.shape, tile.layout, valid)
+        tile.store_untiled(ref, mask=mask)
+
+    def tile(
+        self, corner: Sequence[Any], shape: Sequence[int], layout: FragmentedLayout, valid: Sequence[Any] = ()
+    ) -> tuple[Value, FragmentedArray]:
+        """Returns a reference to a tile that is not broadcast, and the mask of its elements that lie inside."""
+        ref, bounds, _ = self._tile(corner, shape, valid)
+        return ref, inside(bounds, shape, layout)
 
     def _is_broadcast(self, axis: int) -> bool:
         return self.shape[axis] != self._placement.domain.sizes[axis]

@@ -33,8 +33,8 @@ def matmul(
 ) -> jax.Array:
     """Returns `a @ b`, with the broadcasting of `jnp.matmul`. `transpose_a` and `transpose_b` swap the last two axes.
 
-    The operands are both bf16, f16, f32, fp8 or int8, of any size. Products are summed in f32, or in int32. The result
-    has the operands' dtype, or bf16 for fp8 and int32 for int8, unless `out_dtype` says otherwise.
+    The operands are both bf16, f16, f32, f64, fp8 or int8, of any size. Products are summed in f32, f64 or int32. The
+    result has the operands' dtype, or bf16 for fp8 and int32 for int8, unless `out_dtype` says otherwise.
 
     f32 is multiplied as tf32, unless `precision` is the highest. For fp8, a `precision` above the default keeps the
     whole sum in f32, where Hopper's tensor cores alone keep about 14 bits.

@@ -15,6 +15,7 @@ _RESULTS = {
     **{name: (name, *(other for other in _FLOATS if other != name)) for name in _FLOATS},
     **dict.fromkeys(_FP8, (*_FLOATS, *_FP8)),
     "int8": ("int32", *_FLOATS),
+    "float64": ("float64", *_FLOATS),
 }
 # TMA's coordinates are signed 32-bit numbers, and the last tile may reach past the edge.
 _LONGEST_SIDE = 2**31 - 2**16

@@ -53,5 +53,5 @@ def along_k(x: jax.Array, is_k_major: bool, rereads: int) -> jax.Array:
     With `rereads`, an estimate of how often each tile is loaded, it may first be copied.
     """
     view = x if is_k_major else x.mT
-    suits_tma = has_padded_rows(x) and (is_k_major or x.dtype.itemsize == 2)
+    suits_tma = has_padded_rows(x) and (is_k_major or x.dtype.itemsize in (2, 8))  # f64 never meets wgmma.
     return view if suits_tma or rereads < 4 else with_padded_rows(view)[..., : view.shape[-1]]

@@ -76,6 +76,8 @@ class Problem:
     scale_run: int = 0
     # The groups of a ragged product, whose tiles are not known until it runs.
     groups: int = 0
+    # Whether f32 must be multiplied as f32, which no tensor core does.
+    is_exact: bool = False
 
     @property
     def tile_k(self) -> int:

@@ -14,6 +14,7 @@ from mgpu.ops.gemm.block_scales import BlockScales
 from mgpu.ops.gemm.cost_model import choose_config
 from mgpu.ops.gemm.hopper import hopper_matmul
 from mgpu.ops.gemm.job import Job
+from mgpu.ops.gemm.portable import choose_portable_config, portable_matmul
 from mgpu.ops.gemm.problem import Config, Deferral, Problem, Route, is_aligned, route_of
 from mgpu.ops.gemm.ragged_scheduler import RaggedDepth, RaggedRows
 
@@ -38,9 +39,11 @@ def _problem(fusion: mgpu.Fusion, a: mgpu.Prologue, bs: Sequence[mgpu.Prologue],
     deferral = Deferral.EVERYTHING if options.out_dtype.itemsize == 2 else deferral
     ways = (route_of([a]), route_of(bs)), (is_aligned(a), is_aligned(bs[0]))
     problem = Problem(tuple(batch), m, n, a.shape[-1], a.dtype, options.out_dtype, *ways, deferral, len(bs))
+    problem = dataclasses.replace(problem, is_exact=options.is_precise and a.dtype == np.float32)
     # Blackwell's tensor cores keep all of an f32 sum.
     loses_bits = a.dtype.name.startswith("float8") and "wgmma" in mgpu.current_target().features
-    return _promoting(problem) if loses_bits and options.is_precise else problem
+    # True f32 is summed a step at a time too, which rounds far less than one long chain.
+    return _promoting(problem) if problem.is_exact or (loses_bits and options.is_precise) else problem
 
 
 def _promoting(problem: Problem) -> Problem:
@@ -52,13 +55,8 @@ def _launch(
 ) -> Any:
     target = mgpu.current_target()
     kernels = [kernel for feature, kernel in _KERNELS.items() if feature in target.features]
-    if not kernels:
-        raise NotImplementedError(
-            f"matmul has kernels for Hopper and Blackwell, and the target is {target.name}. Use jnp.matmul on this GPU."
-        )
-    if options.is_precise and problem.dtype == np.float32:
-        raise NotImplementedError("matmul multiplies f32 only as tf32. Lower the precision.")
-    choose, launch = kernels[0]
+    is_portable = not kernels or problem.is_exact or problem.dtype == np.float64
+    choose, launch = (choose_portable_config, portable_matmul) if is_portable else kernels[0]
     job = Job(fusion, problem, operands[0], operands[1:], **{"scales": BlockScales(problem), **parts})
     return launch(job, (options.choose or choose)(problem, target))
 
