@@ -18,6 +18,8 @@ BLOCKS = [
 
 @pytest.mark.parametrize("code", BLOCKS)
 def test_a_block_runs(code, tmp_path):
+    if "import torch" in code:
+        pytest.importorskip("torch")
     program = tmp_path / "block.py"
     program.write_text(code)
     if "compat.install" in code:  # It changes what every later import in its process finds.

@@ -8,6 +8,7 @@ import jax
 from jax._src import effects, util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from mgpu.ir import errors
 from mgpu.runtime import devices, native
@@ -51,7 +52,23 @@ def _result_types(*operands: Any, kernel: TracedKernel) -> tuple[list[Any], set[
     return results, set() if kernel.has_outputs else {_RUNS_ANYWAY}
 
 
+def _on_every_device(count: int, ctx: Any, operands: Any, kernel: TracedKernel) -> Any:
+    """XLA cannot partition a side effect, so under a sharded jit each device gets whole arrays and its own launch."""
+    mesh = meshes.mesh_of(ctx.avals_in)
+    mesh = AbstractMesh((count,), ("devices",), (AxisType.Auto,)) if mesh.empty else mesh
+    launch = functools.partial(kernel_p.bind, kernel=kernel)
+
+    def whole(*arrays: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            arrays = tuple(jax.sharding.reshard(x, PartitionSpec()) if mesh.explicit_axes else x for x in arrays)
+            return jax.shard_map(launch, in_specs=PartitionSpec(), out_specs=PartitionSpec())(*arrays)
+
+    return mlir.lower_fun(whole)(ctx, *operands)
+
+
 def _lower(platform: str, ctx: Any, *operands: Any, kernel: TracedKernel) -> Any:
+    if not kernel.has_outputs and (count := getattr(ctx.module_context.axis_context, "num_devices", 1)) > 1:
+        return _on_every_device(count, ctx, operands, kernel)
     native.register_handler(platform)
     in_outs = [position for position, buffer in enumerate(kernel.buffers) if buffer.role == Role.IN_OUT]
     custom_call = jax.ffi.ffi_lowering(

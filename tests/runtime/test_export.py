@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from small_kernels import X, adder, array, integers, kernel, tma_scaler
 
 import mgpu
+from mgpu.runtime import payload
 
 pytest.importorskip("flatbuffers")
 STORED = pathlib.Path(__file__).parent / "stored"
@@ -33,7 +34,7 @@ def test_it_runs_in_a_process_that_only_imports_mgpu():
     assert sorted(printed.split()) == [b"3072.0", b"ran"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", range(1, payload.FORMAT_VERSION + 1))
 def test_what_a_release_stored_still_runs(version):
     """Each file doubles 16 rows of 32 through tensor maps, on the CPU and on Hopper. Never regenerate one."""
     stored, x = (STORED / f"format_{version}.jaxexport").read_bytes(), integers(16, 32)

@@ -45,7 +45,11 @@ def _call_on_shards(fn: Callable[..., Any], rule: Rule, arguments: Sequence[Any]
         rule.signature(arguments, results)  # A wrong rule shows on one device too.
         return results
     traced_once = jax.jit(fn)
-    results = traced_once.eval_shape(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments))
+    unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+    jaxpr, results = jax.make_jaxpr(traced_once, return_shape=True)(*unsharded)
+    if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
+        with errors.user_errors():
+            raise TypeError("A partitioned function closes over a traced array. Pass it as an argument, with a term.")
     shapes, result_tree = jax.tree.flatten(results)
 
     def flat(*shards: Any) -> list[Any]:

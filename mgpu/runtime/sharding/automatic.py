@@ -92,14 +92,23 @@ def _custom_op(function: Flat, signature: Signature) -> Flat:
 
         return mesh, on_each_device, shardings[len(operands) :], tuple(shardings[: len(operands)])
 
+    def infer(named_mesh: Any, operands: Any, results: Any) -> Any:
+        """Serves GSPMD, XLA's older partitioner, as the rule serves Shardy."""
+        return partition(named_mesh, operands, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results])[2]
+
     op = custom_partitioning(lambda *operands: function(*operands))
-    op.def_partition(partition, decode_shardings=False, sharding_rule=functools.partial(_shardy_rule, signature))
+    op.def_partition(partition, infer, decode_shardings=False, sharding_rule=functools.partial(_shardy_rule, signature))
     return op
+
+
+def _slices(array: Any) -> Any:
+    """Returns each device's slices of an array sharded alike, whose sides the shards divide. XLA's need not."""
+    return array.sharding.devices_indices_map((array.sharding.num_devices,) * array.ndim)
 
 
 def _finest_mesh(named_mesh: Any, array: Any) -> Mesh:
     """Returns the devices on axes of prime sizes. XLA may split by part of an axis, for which JAX has no name."""
-    listed, primes = list(array.sharding.devices_indices_map(array.shape)), []
+    listed, primes = list(_slices(array)), []
     for size in named_mesh.axis_sizes or (len(listed),):
         while size > 1:
             primes.append(next(factor for factor in range(2, size + 1) if size % factor == 0))
@@ -109,7 +118,9 @@ def _finest_mesh(named_mesh: Any, array: Any) -> Mesh:
 
 def _spec_on(mesh: Mesh, array: Any) -> PartitionSpec:
     """Returns the axes along which each dimension's shards differ, the slowest first."""
-    slices, units = array.sharding.devices_indices_map(array.shape), np.eye(mesh.devices.ndim, dtype=int)
+    if array.sharding is None:
+        return PartitionSpec()
+    slices, units = _slices(array), np.eye(mesh.devices.ndim, dtype=int)
     neighbours = {axis: slices[mesh.devices[tuple(unit)]] for axis, unit in zip(mesh.axis_names, units, strict=True)}
     steps = [
         {parts[dim].start: axis for axis, parts in neighbours.items() if parts[dim].start} for dim in range(array.ndim)

@@ -68,6 +68,17 @@ def test_a_plain_kernel_gets_whole_arrays(kinds):
 
 
 @KINDS
+@pytest.mark.parametrize("scratch", [(), (mgpu.Semaphore(), mgpu.Semaphore())])
+def test_a_kernel_without_outputs_runs_on_each_device(kinds, scratch, capfd):
+    report = kernel(lambda ctx, x, _: mgpu.debug_print("last {}", mgpu.memref_load(x, (127,))), X, (), scratch)
+    x = place(make_mesh(kinds), X, "data")
+    jax.block_until_ready(jax.jit(lambda x: (report(x), -x))(x))
+    jax.block_until_ready(jax.jit(lambda x: (report(x), -x), in_shardings=x.sharding)(X))
+    jax.effects_barrier()
+    assert capfd.readouterr().out.count("last 127") == 2 * 8
+
+
+@KINDS
 def test_a_mapped_kernel_splits_along_its_batch(kinds):
     x = integers(2, 4, 128)
     result, collectives = run(jax.vmap(jax.vmap(adder())), place(make_mesh(kinds), x, "data", "model"))
@@ -128,6 +139,25 @@ def test_a_result_that_the_gradient_needs_is_not_computed_again(kinds):
     with jax.set_mesh(x.sharding.mesh):
         assert step.lower(x).compile().as_text().count('custom_call_target="mgpu_kernel"') == 2
         assert_array_equal(step(x)[1], 2 * X + 2)
+
+
+def test_xlas_older_partitioner(request):
+    request.addfinalizer(functools.partial(jax.config.update, "jax_use_shardy_partitioner", True))
+    jax.config.update("jax_use_shardy_partitioner", False)
+    a, b = integers(4, 8), integers(8, 4)
+    result, collectives = run(lambda a: split_dot(a, b), place(make_mesh((AUTO, AUTO)), a, "data"))
+    assert_array_equal(result, a @ b)
+    assert not collectives
+
+
+def test_shards_of_unequal_size():
+    a, b = integers(4, 8), integers(8, 4)
+    assert_array_equal(run(lambda a: split_dot(a[:3], b), place(make_mesh((AUTO, AUTO)), a, "data"))[0], a[:3] @ b)
+
+
+def test_a_traced_array_must_be_an_argument():
+    with pytest.raises(TypeError, match="closes over a traced array"):
+        jax.jit(lambda x: mgpu.partitioned(lambda y: x * y, "m -> m")(x))(X)
 
 
 def test_a_shared_operands_gradient_is_summed_in_shard_map():
