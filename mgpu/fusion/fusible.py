@@ -16,6 +16,7 @@ from mgpu.fusion.interface import Epilogue, Fusion, Launched, Prologue
 from mgpu.fusion.windows import Buffer, Placement, Window
 from mgpu.ir import errors
 from mgpu.lang.scratch import array_shape
+from mgpu.runtime.sharding import meshes
 
 # JAX makes this part of jit's cache key.
 fusing = jax.make_user_context(False)
@@ -99,7 +100,7 @@ def fusible(
 @fusible_p.def_abstract_eval
 def _result_type(*operands: Any, kernel: Kernel) -> Any:
     result = kernel.result_type(*operands)
-    return jax.core.ShapedArray(result.shape, result.dtype)
+    return meshes.result_type(result.shape, result.dtype, operands)
 
 
 # The other rules serve calls that `fuse` does not reach.

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 
@@ -19,3 +20,14 @@ def start(devices, *arguments):
 @pytest.mark.parametrize("cases", sorted(HERE.glob("eight_devices/*_cases.py")), ids=lambda path: path.stem)
 def test_on_eight_devices(cases):
     assert start(8, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases).wait() == 0
+
+
+def test_a_tensor_parallel_mlp_across_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [start(4, HERE / "eight_devices" / "mlp.py", address, rank) for rank in range(2)]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()

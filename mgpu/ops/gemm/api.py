@@ -14,6 +14,7 @@ from mgpu.ops.gemm.arguments import check_arrays, check_depths, options_of
 from mgpu.ops.gemm.copies import along_k
 from mgpu.ops.gemm.problem import SCALE_BLOCK
 from mgpu.ops.gemm.product import Options, block_scaled_product, dense_product
+from mgpu.ops.gemm.sharding import depth_name, on_shards
 
 _F32 = np.dtype(np.float32)
 # Below this many multiplications, one more launch costs more than any copy saves.
@@ -56,14 +57,30 @@ def matmul(
     # A vector is a matrix with one row along K.
     k_major = (not transpose_a, bool(transpose_b) or b.ndim == 1)
     matrices = jnp.atleast_2d(a), jnp.atleast_2d(b)
-    if a_scale is None and b_scale is None:
-        result = _differentiable(*matrices, k_major, options)
-    else:
-        scales = [_checked_scale(*group) for group in zip("ab", (a_scale, b_scale), matrices, k_major, strict=True)]
-        if out_dtype is None and options.out_dtype == np.int32:
-            options = dataclasses.replace(options, out_dtype=_F32)
-        result = _multiply(*matrices, k_major, options, *scales)
+    scales = [_checked_scale(*group) for group in zip("ab", (a_scale, b_scale), matrices, k_major, strict=True)]
+    if out_dtype is None and options.out_dtype == np.int32 and (a_scale is not None or b_scale is not None):
+        options = dataclasses.replace(options, out_dtype=_F32)
+    pairs = list(zip(matrices, scales, strict=True))
+    result = on_shards(_of_pairs, _sharding_rule(pairs, k_major, options))(*pairs, k_major=k_major, options=options)
     return result.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+
+
+def _sharding_rule(pairs: list[Any], k_major: tuple[bool, bool], options: Options) -> str:
+    names = {"m": "m", "n": "n", "k": depth_name(options.out_dtype)}
+    sides = [(side, "k") if along else ("k", side) for side, along in zip("mn", k_major, strict=True)]
+    for (x, scale), dims in zip(pairs, sides, strict=True):
+        for dim, size, count in zip(dims, x.shape[-2:], () if scale is None else scale.shape[-2:], strict=False):
+            if count not in (1, size) and size % SCALE_BLOCK:  # Equal shards would cut through blocks.
+                names[dim] = "_"
+    a, b, result = (f"... {names[first]} {names[second]}" for first, second in (*sides, "mn"))
+    return f"{a}, {b} -> {result}"
+
+
+def _of_pairs(*pairs: Any, k_major: tuple[bool, bool], options: Options) -> jax.Array:
+    (a, a_scale), (b, b_scale) = pairs
+    if a_scale is None and b_scale is None:
+        return _differentiable(a, b, k_major, options)
+    return _multiply(a, b, k_major, options, a_scale, b_scale)
 
 
 def _checked_scale(name: str, scale: Any, x: jax.Array, is_k_major: bool) -> jax.Array | None:

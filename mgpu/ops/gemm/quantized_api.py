@@ -16,6 +16,7 @@ from mgpu.ops.gemm.candidates import resident_clusters
 from mgpu.ops.gemm.copies import has_padded_rows, launch_by_tiles
 from mgpu.ops.gemm.problem import BARRIER_BYTES, size_in_bytes
 from mgpu.ops.gemm.quantized import QuantizedConfig, QuantizedKernel
+from mgpu.ops.gemm.sharding import depth_name, on_shards
 
 _ACTIVATIONS, _WEIGHTS = ("bfloat16", "float16"), ("int8", "int4")
 _MOST_STAGES = 16
@@ -55,7 +56,12 @@ def quantized_matmul(x: Any, w: Any, scales: Any, *, out_dtype: Any = None) -> j
         )
     if w.dtype.name == "int4" and n % 2:
         raise ValueError(f"Rows of int4 weights must be whole bytes, and N is {n}. Add a column of zeros.")
-    return _multiply(x.reshape(-1, k), w, scales, dtype).reshape(*x.shape[:-1], n)
+    depth = depth_name(dtype)
+    return on_shards(_of_rows, f"... {depth}, {depth} n, {depth} n -> ... n")(x, w, scales, out_dtype=dtype)
+
+
+def _of_rows(x: jax.Array, w: jax.Array, scales: jax.Array, *, out_dtype: Any) -> jax.Array:
+    return _multiply(x.reshape(-1, len(w)), w, scales, out_dtype).reshape(*x.shape[:-1], w.shape[1])
 
 
 @functools.partial(jax.jit, static_argnums=3)

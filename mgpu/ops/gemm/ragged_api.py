@@ -12,6 +12,7 @@ import mgpu
 from mgpu.ops.gemm.arguments import check_arrays, check_depths, options_of
 from mgpu.ops.gemm.copies import along_k
 from mgpu.ops.gemm.product import Options, ragged_depth_product, ragged_rows_product
+from mgpu.ops.gemm.sharding import depth_name, on_shards
 
 
 def ragged_dot(
@@ -30,7 +31,8 @@ def ragged_dot(
             f"ragged_dot requires an integer size for each of the {len(rhs)} matrices of rhs, "
             f"got {group_sizes.dtype} of shape {group_sizes.shape}."
         )
-    return _by_rows(lhs, rhs, group_sizes, False, options)
+    k = depth_name(options.out_dtype)
+    return on_shards(_by_rows, f"_ {k}, _ {k} n, _ -> _ n")(lhs, rhs, group_sizes, is_k_major=False, options=options)
 
 
 def _counts(sizes: jax.Array, rows: int) -> jax.Array:

@@ -10,6 +10,7 @@ import mgpu
 from mgpu.ops.gemm.arguments import check_arrays, check_depths, result_dtype
 from mgpu.ops.gemm.product import Options, microscaled_product
 from mgpu.ops.gemm.scales import blocked_scales
+from mgpu.ops.gemm.sharding import on_shards
 
 # The values for each scale, by the types of the two.
 _BLOCKS = {
@@ -45,7 +46,7 @@ def scaled_matmul(a: Any, b: Any, a_scales: Any, b_scales: Any, *, out_dtype: An
                 f"scaled_matmul requires one {scales.dtype} scale for each {block} values, so {name}_scales must "
                 f"have shape {expected}, got {scales.shape}."
             )
-    return _scaled_matmul(a, b, a_scales, b_scales, options, block)
+    return on_shards(_scaled_matmul, "m _, n _, m _, n _ -> m n")(a, b, a_scales, b_scales, options=options, run=block)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
