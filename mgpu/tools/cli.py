@@ -1,78 +1,59 @@
-"""The `mgpu` command."""
+"""The `mgpu` command. Each subcommand's module adds its arguments, and sets `run` to the function that takes them."""
 
 import argparse
-import functools
-import statistics
+import os
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from mgpu.ir.errors import USER_ERRORS
-from mgpu.runtime import devices
-from mgpu.tools import bench, demo
-from mgpu.tools.workloads import WORKLOADS, Shape, Workload
+from mgpu.tools import demo, spelling
+from mgpu.tools.bench import command as bench
+
+_COMMANDS = {
+    "demo": (demo, "run and check a matmul, on the GPU or in the simulator"),
+    "bench": (bench, "time a kernel against its peer, on a GPU"),
+}
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
+class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, with the nearest valid name."""
 
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
 
-def _shape(workload: Workload, text: str) -> Shape:
-    rank, sizes = len(workload.dimensions.split("x")), text.replace(",", "x").split("x")
-    if len(sizes) not in (1, rank):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither {workload.dimensions} nor one size for all")
-    return tuple(map(_positive, sizes)) * (rank // len(sizes))
+    def _get_value(self, action: argparse.Action, text: str) -> Any:
+        try:
+            return action.type(text) if callable(action.type) else text
+        except (ValueError, OSError) as error:  # argparse would drop the reason.
+            self.error(str(error))
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            advice = spelling.suggestion(str(value), map(str, action.choices))
+            self.error(f"There is no {action.dest} {value!r}. {advice}")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="mgpu", description="NVIDIA kernels that also run on a CPU.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("demo", help="run and check a matmul, on the GPU or in the simulator")
-    benchmarks = commands.add_parser("bench", help="time a kernel against its peer, on a GPU")
-    rows = benchmarks.add_subparsers(dest="workload", required=True)
-    for name, workload in WORKLOADS.items():
-        row = rows.add_parser(name, help=f"against {workload.peer}")
-        shape = functools.partial(_shape, workload)
-        row.add_argument("--shape", type=shape, nargs="+", action="extend", metavar=workload.dimensions)
-        row.add_argument("--dtype", choices=workload.dtypes, default=workload.dtypes[0])
-        row.add_argument("--rounds", type=_positive, default=20, help="turns that each side takes (default: 20)")
-        for switch, text in workload.switches.items():
-            row.add_argument("--" + switch.replace("_", "-"), action="store_true", help=text)
+    parser = _Parser(prog="mgpu", description="NVIDIA kernels that also run on a CPU.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (module, text) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}."))
     return parser
-
-
-def _bench(options: argparse.Namespace) -> None:
-    if (gpu := devices.gpu_in_use()) is None:
-        raise bench.BenchmarkError(
-            "Benchmarks need a GPU, and JAX has none. With an NVIDIA driver, install mgpu[cuda12] or mgpu[cuda13]."
-        )
-    workload = WORKLOADS[options.workload]
-    switches = {switch: getattr(options, switch) for switch in workload.switches}
-    method = f"normal inputs, CUPTI times in {workload.unit}, median of {options.rounds} rounds"
-    print(f"{gpu.device_kind}, {options.dtype}, {method}")
-    print(f"{workload.dimensions:>20} {'mgpu':>8} {workload.peer:>8}  ratio (least, most)   the peer's kernels")
-    ratios = []
-    for shape in options.shape or workload.shapes:
-        case = workload.build(shape, options.dtype, **switches)
-        times = bench.compare(workload, case, options.rounds)
-        rates = " ".join(f"{bench.rate(case, side):8.4g}" for side in (times.ours, times.peer))
-        ratios.append(statistics.median(times.speedups))
-        ratio = f"{ratios[-1]:.3f} ({min(times.speedups):.3f}, {max(times.speedups):.3f})"
-        print(f"{'x'.join(map(str, shape)):>20} {rates}  {ratio}  {' '.join(times.peer_kernels)}", flush=True)
-    if len(ratios) > 1:
-        print(f"{'geometric mean':>20} {'':17}  {statistics.geometric_mean(ratios):.3f}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns the exit status."""
     options = _parser().parse_args(arguments)
     try:
-        if options.command == "demo":
-            demo.run()
-        else:
-            _bench(options)
+        status = options.run(options) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
     except (RuntimeError, OSError, *USER_ERRORS) as error:
         print(f"mgpu: {error}", file=sys.stderr)
         return 1
-    return 0

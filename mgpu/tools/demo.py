@@ -1,5 +1,6 @@
 """`mgpu demo`: the library's matmul, run, checked and shown."""
 
+import argparse
 import re
 import time
 
@@ -19,6 +20,11 @@ def _tensor_core_lines(sass: str) -> list[str]:
     instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", sass)
     first = next(i for i, instruction in enumerate(instructions) if "MMA" in instruction)
     return instructions[max(first - 2, 0) :][:_SASS_LINES]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The demo takes none."""
+    parser.set_defaults(run=lambda options: run())
 
 
 def run() -> None:

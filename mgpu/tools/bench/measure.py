@@ -60,7 +60,9 @@ def relative_error(actual: Any, expected: Any) -> jax.Array:
     return jnp.stack(jax.tree.leaves(jax.tree.map(error, actual, expected))).max()
 
 
-def compare(workload: Workload, case: Case, rounds: int) -> Comparison:
+def compare(
+    workload: Workload, case: Case, rounds: int, on_round: Callable[[int], None] = lambda done: None
+) -> Comparison:
     """Checks that the two sides agree, then times them in turns, swapping who goes first."""
     copies = [random_inputs(case)]
     # One side may read only some of the inputs, so the smallest of the large ones sets the count.
@@ -82,6 +84,7 @@ def compare(workload: Workload, case: Case, rounds: int) -> Comparison:
             spans = collect()
             times[side].append(sum(ms for _, ms in spans) / _LAUNCHES_IN_A_TURN)
             peer_kernels.update(name for name, _ in spans if side)
+            on_round(turn // 2)
     if not any(re.search(workload.peer_kernels, name) for name in peer_kernels):
         raise BenchmarkError(f"XLA did not call {workload.peer} for this shape: it ran {sorted(peer_kernels)}.")
     return Comparison(times[0][1:], times[1][1:], tuple(sorted(peer_kernels)))  # The first round warms up.

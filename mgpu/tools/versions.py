@@ -1,0 +1,11 @@
+"""The versions of installed packages."""
+
+import importlib.metadata
+
+
+def of(package: str) -> str | None:
+    """Returns a package's version without importing it, or None if it is not installed."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

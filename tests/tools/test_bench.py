@@ -1,0 +1,111 @@
+import contextlib
+import dataclasses
+import json
+import sys
+import types
+from xml.etree import ElementTree
+
+import jax.numpy as jnp
+import pytest
+
+from mgpu.runtime import activity, devices
+from mgpu.tools import cli
+from mgpu.tools.workloads import WORKLOADS
+
+
+def test_demo(capsys):
+    assert cli.main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert "HGMMA" in out and "0 bytes spilled" in out
+
+
+def test_bench_without_a_gpu(capsys, monkeypatch):
+    monkeypatch.setattr(devices, "gpu_in_use", lambda: None)
+    assert cli.main(["bench", "matmul", "--shape", "256", "128x256x64"]) == 1
+    assert "need a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", ["4x4", "0", "big"])
+def test_bad_shape(capsys, shape):
+    with pytest.raises(SystemExit):
+        cli.main(["bench", "matmul", "--shape", shape])
+    assert shape in capsys.readouterr().err
+
+
+@pytest.fixture
+def race(monkeypatch):
+    """Runs `mgpu bench matmul` against a recorder in which mgpu's side takes 1 ms a call and the peer's 3."""
+
+    def run(*flags, peer_kernel="nvjet_tst_128x256", ours=jnp.matmul):
+        spans, workload = [], WORKLOADS["matmul"]
+
+        def collect():
+            finished, spans[:] = spans[:], []
+            return finished
+
+        def recorded(function, span):
+            return lambda *arguments: spans.append(span) or function(*arguments)
+
+        def build(*arguments, **switches):
+            sides = {"ours": recorded(ours, ("ours", 1.0)), "peer": recorded(jnp.matmul, (peer_kernel, 3.0))}
+            return dataclasses.replace(workload.build(*arguments, **switches), **sides)
+
+        monkeypatch.setitem(WORKLOADS, "matmul", dataclasses.replace(workload, build=build))
+        monkeypatch.setattr(devices, "gpu_in_use", lambda: types.SimpleNamespace(device_kind="<Fake> $GPU$"))
+        monkeypatch.setattr(activity, "recording", lambda detach: contextlib.nullcontext(collect))
+        return cli.main(["bench", "matmul", "--rounds", "3", "--shape", "8", *map(str, flags)])
+
+    return run
+
+
+def test_saved_results_give_the_same_table_and_plot(race, tmp_path, capsys):
+    saved, first, second = (tmp_path / name for name in ("a.json", "a.svg", "b.svg"))
+    assert race("(8, 8, 8)", "--transpose-b", "--json", saved, "--plot", first) == 0
+    table = capsys.readouterr().out
+    document = json.loads(saved.read_text())
+    assert (document["version"], document["flags"]) == (1, ["--transpose-b"])
+    assert [(row["milliseconds"], row["peer_milliseconds"], row["ratio"]) for row in document["rows"]] == [
+        ([1] * 3, [3] * 3, 3)
+    ] * 2
+    saved.write_text(saved.read_text(), encoding="utf-16")  # As PowerShell redirects.
+    assert cli.main(["bench", "show", str(saved), "--plot", str(second)]) == 0
+    assert capsys.readouterr().out == "mgpu bench matmul --transpose-b\n" + table
+    assert first.read_bytes() == second.read_bytes() and ElementTree.parse(first).getroot().tag.endswith("svg")
+
+
+def test_a_terminal_sees_progress(race, capsys, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert race() == 0
+    assert "8x8x8 (1 of 1): round 3 of 3" in capsys.readouterr().err
+
+
+def test_a_later_failure_keeps_earlier_results(race, tmp_path):
+    saved = tmp_path / "a.json"
+    assert race("16x8x8", "--json", saved, ours=lambda a, b: a @ b * (len(a) == 8)) == 1
+    assert [row["shape"] for row in json.loads(saved.read_text())["rows"]] == [[8, 8, 8]]
+
+
+def test_a_peer_that_is_not_cublas_is_refused(race, capsys):
+    assert race(peer_kernel="gemm_fusion_dot") == 1
+    assert "did not call cuBLAS" in capsys.readouterr().err
+
+
+def test_a_wrong_result_is_not_timed(race, capsys):
+    assert race(ours=jnp.add) == 1
+    assert "wrong result" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text, complaint",
+    [
+        ("", "is not JSON"),
+        ("[]", "holds no benchmark"),
+        ('{"format": "mgpu bench", "version": 2}', "has version 2"),
+        ('{"format": "mgpu bench", "version": 1}', "lacks 'rows'"),
+    ],
+)
+def test_a_bad_saved_file(tmp_path, capsys, text, complaint):
+    (tmp_path / "a.json").write_text(text)
+    assert cli.main(["bench", "show", str(tmp_path / "a.json")]) == 1
+    assert complaint in capsys.readouterr().err
