@@ -190,6 +190,8 @@ _BUILDERS: dict[str, dict[str, _Builder]] = {
     "min": {"f": _op(arith.minimumf), **_each_sign(arith.minsi, arith.minui)},
     "neg": {"f": _op(arith.negf), "iu": lambda x: arith.subi(x.constant(0), x.tile)},
     "abs": {"f": _op(math_dialect.absf), "i": _op(math_dialect.absi)},
+    "population_count": {"iu": _op(math_dialect.ctpop)},
+    "clz": {"iu": _op(math_dialect.ctlz)},
     "not": {"iub": lambda x: arith.xori(x.tile, x.constant(-1))},
     "shift_left": {"iu": _shift("shli")},
     "shift_right_logical": {"iu": _shift("shrui")},
