@@ -5,15 +5,12 @@ Usage: python benchmarks/matmul_configs.py M N K [--transpose-b]
 
 import argparse
 import dataclasses
+import functools
 import statistics
 
 import jax
-import jax.numpy as jnp
 
-import mgpu
-from mgpu.ops.gemm.candidates import candidates
-from mgpu.ops.gemm.cost_model import estimated_cycles
-from mgpu.ops.gemm.product import Options, dense_product
+from mgpu import ops
 from mgpu.tools import bench
 from mgpu.tools.workloads import WORKLOADS
 
@@ -30,23 +27,11 @@ def main() -> None:
 
     workload = WORKLOADS["matmul"]
     case = workload.build(tuple(options.sides), "bfloat16", transpose_b=options.transpose_b)
-    print("model's cycles  microseconds  speed over cuBLAS")
-    for rank in range(options.count):
-        chosen = []
-
-        def choose(problem, target, rank=rank, chosen=chosen):
-            estimates = {config: estimated_cycles(problem, config, target) for config in candidates(problem, target)}
-            chosen[:] = sorted(estimates.items(), key=lambda entry: entry[1])[rank]
-            return chosen[0]
-
-        def product(a, b, choose=choose):
-            return dense_product(
-                a, b if options.transpose_b else b.T, options=Options(jnp.dtype(a.dtype), choose=choose)
-            )
-
-        timed = bench.compare(workload, dataclasses.replace(case, ours=jax.jit(mgpu.fuse(product))), options.rounds)
-        microseconds, speedup = 1e3 * statistics.median(timed.ours), statistics.median(timed.speedups)
-        print(f"{chosen[1]:14,.0f}  {microseconds:12.1f}  {speedup:17.3f}  {chosen[0]}")
+    print("microseconds  speed over cuBLAS")
+    for config in ops.matmul_configs(*case.inputs, transpose_b=options.transpose_b)[: options.count]:
+        ours = jax.jit(functools.partial(ops.matmul, transpose_b=options.transpose_b, config=config))
+        timed = bench.compare(workload, dataclasses.replace(case, ours=ours), options.rounds)
+        print(f"{1e3 * statistics.median(timed.ours):12.1f}  {statistics.median(timed.speedups):17.3f}  {config}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 
 import mgpu
 from mgpu.ops.gemm import api
-from mgpu.ops.gemm.blackwell import choose_blackwell_config
+from mgpu.ops.gemm.blackwell import blackwell_configs
 from mgpu.ops.gemm.candidates import candidates
 from mgpu.ops.gemm.product import Options
 
@@ -50,10 +50,10 @@ def checked(fn, *args, target="sm_90a", schedules=1):
 def chooser(multiprocessors=132, tile=None, stages=None, **fields):
     """Returns a stand-in for the cost model, which picks the configuration with these fields."""
 
-    def choose(problem, target):
-        target = dataclasses.replace(target, multiprocessors=multiprocessors)
+    def choose(problem, _):
+        target = dataclasses.replace(mgpu.current_target(), multiprocessors=multiprocessors)
         if "tcgen05" in target.features:
-            config = choose_blackwell_config(problem, target)
+            config = blackwell_configs(problem, target)[0]
         else:
             fitting = (x for x in candidates(problem, target) if (x.tile_m, x.tile_n) == tile)
             config = next(x for x in fitting if x == dataclasses.replace(x, **fields))

@@ -1,6 +1,7 @@
 """Random prologues and epilogues around the matmul equal plain JAX."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ class Program:
 
     def argument(self, value):
         self.arguments.append(value)
-        return lambda args, number=len(self.arguments) - 1: args[number]
+        return operator.itemgetter(len(self.arguments) - 1)
 
     def starts(self, room):
         """Returns where a slice starts. One that is known only at run time may lie outside, and is then clamped."""

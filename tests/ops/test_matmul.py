@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from matmul_runs import BF16, E4M3, E5M2, TARGETS, checked, f32, integers, matmul_with, operands, powers_of_two
 
 import mgpu
-from mgpu.ops.gemm.cost_model import choose_config
+from mgpu.ops.gemm.cost_model import hopper_configs
 from mgpu.ops.gemm.problem import Deferral, Problem, Route
 
 F32 = np.dtype(np.float32)
@@ -158,10 +158,21 @@ def test_the_large_kernel_compiles_to_the_intended_machine_code(transpose_b):
 @pytest.mark.parametrize("m, n, k", [(1024, 1024, 1024), (16, 14336, 4096), (256, 256, 16384), (1536, 1536, 1536)])
 def test_small_skinny_and_long_products_are_spread_over_the_gpu(m, n, k):
     with mgpu.target("sm_90a"):
-        config = choose_config(Problem((), m, n, k, BF16, BF16), mgpu.current_target())
+        config = hopper_configs(Problem((), m, n, k, BF16, BF16), mgpu.current_target())[0]
         staged = Problem((), m, n, k, BF16, F32, (Route.STAGED,) * 2, deferral=Deferral.STORES, products=2)
-        assert choose_config(staged, mgpu.current_target()).splits == config.splits
+        assert hopper_configs(staged, mgpu.current_target())[0].splits == config.splits
     assert 64 <= np.prod(config.grid) <= 132
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "sm_80"])
+def test_a_listed_configuration_replaces_the_models(target):
+    a, b, product = operands(72, 136, 128)
+    with mgpu.target(target):
+        first, *_, last = mgpu.ops.matmul_configs(a, b)
+    default, pinned, other = (functools.partial(mgpu.ops.matmul, config=config) for config in (None, first, last))
+    codes = [mgpu.compile(function, a, b, target=target)[0].ptx for function in (default, pinned, other)]
+    assert codes[0] == codes[1] != codes[2]
+    np.testing.assert_array_equal(checked(other, a, b, target=target), product.astype(BF16))
 
 
 def zeros(*shape, dtype=BF16):
@@ -180,6 +191,8 @@ def zeros(*shape, dtype=BF16):
         (zeros(8, 8), [[1.0]], {}, TypeError, "ndarray arguments"),
         (zeros(8, 8), zeros(8, 8), {"out_dtype": np.int32}, TypeError, "out_dtype must be"),
         (zeros(8, 8), zeros(8, 8), {"precision": "best"}, ValueError, "precision must be"),
+        (zeros(8, 8), zeros(8, 8), {"config": (64, 64)}, TypeError, "must be an mgpu.ops.MatmulConfig"),
+        (zeros(8, 8), zeros(8, 8), {"config": mgpu.ops.MatmulConfig(7, 7)}, ValueError, "does not fit this 8×8×8"),
         (zeros(8, 8), zeros(8, 8), {"a_scale": 2.0}, TypeError, "scales for 8-bit operands"),
         (*[zeros(256, 256, dtype=E4M3)] * 2, {"a_scale": jnp.ones((256, 4))}, TypeError, r"\(1 or 2 or 256, 1 or 2\)"),
     ],

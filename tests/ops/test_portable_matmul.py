@@ -9,7 +9,7 @@ from target_runs import on_target
 import mgpu
 from mgpu import ops
 from mgpu.ir.targets import TARGETS
-from mgpu.ops.gemm.portable import choose_portable_config
+from mgpu.ops.gemm.portable import portable_configs
 from mgpu.ops.gemm.problem import Problem
 
 
@@ -128,7 +128,7 @@ def test_ragged_groups_and_their_gradients():
 def test_stages_fill_the_shared_memory():
     half = np.dtype(np.float16)
     problem = Problem((), 8192, 8192, 8192, half, half)
-    stages = {name: choose_portable_config(problem, TARGETS[name]).stages for name in ("sm_75", "sm_80", "sm_86")}
+    stages = {name: portable_configs(problem, TARGETS[name])[0].stages for name in ("sm_75", "sm_80", "sm_86")}
     assert stages == {"sm_75": 2, "sm_80": 5, "sm_86": 3}
     for name in stages:
         with mgpu.target(name):

@@ -15,6 +15,7 @@ from mgpu.ops.gemm.copies import along_k
 from mgpu.ops.gemm.problem import SCALE_BLOCK
 from mgpu.ops.gemm.product import Options, block_scaled_product, dense_product
 from mgpu.ops.gemm.sharding import depth_name, on_shards
+from mgpu.ops.gemm.tuning import MatmulConfig, Pinned, Survey
 
 _F32 = np.dtype(np.float32)
 # Below this many multiplications, one more launch costs more than any copy saves.
@@ -31,6 +32,7 @@ def matmul(
     precision: Any = None,
     a_scale: Any = None,
     b_scale: Any = None,
+    config: MatmulConfig | None = None,
 ) -> jax.Array:
     """Returns `a @ b`, with the broadcasting of `jnp.matmul`. `transpose_a` and `transpose_b` swap the last two axes.
 
@@ -42,9 +44,14 @@ def matmul(
 
     An 8-bit operand may have a scale: a scalar, or an array laid out as the operand is. Along M or N it has one
     entry, one for each row, or one for each 128. Along K it has one, or for fp8 one for each 128.
+
+    `config` is one of `matmul_configs`, in place of the cost model's choice. Gradients still use the model.
     """
     check_arrays("matmul", a, b)
     options = options_of("matmul", a, b, precision, out_dtype)
+    if not isinstance(config, (MatmulConfig, Survey, type(None))):
+        raise TypeError(f"matmul's config must be an mgpu.ops.MatmulConfig, as matmul_configs lists, got {config!r}.")
+    options = dataclasses.replace(options, choose=Pinned(config) if isinstance(config, MatmulConfig) else config)
     if (a.ndim == 1 and transpose_a) or (b.ndim == 1 and transpose_b):
         raise ValueError(f"matmul cannot transpose a vector, and got shapes {a.shape} and {b.shape}.")
     a_depth, b_depth = a.shape[-2 if transpose_a else -1], b.shape[-1 if transpose_b or b.ndim == 1 else -2]
@@ -63,6 +70,16 @@ def matmul(
     pairs = list(zip(matrices, scales, strict=True))
     result = on_shards(_of_pairs, _sharding_rule(pairs, k_major, options))(*pairs, k_major=k_major, options=options)
     return result.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+
+
+def matmul_configs(a: Any, b: Any, **options: Any) -> list[MatmulConfig]:
+    """Lists what `matmul(a, b, **options)` takes as `config` on the current target, with its own choice first.
+
+    The rest are in the cost model's order. `a` and `b` may be ShapeDtypeStructs. An empty product has none.
+    """
+    survey: Any = Survey()
+    jax.eval_shape(functools.partial(matmul, **options, config=survey), a, b)
+    return list(survey.seen)
 
 
 def _sharding_rule(pairs: list[Any], k_major: tuple[bool, bool], options: Options) -> str:
@@ -168,7 +185,7 @@ def _backward(k_major: tuple[bool, bool], options: Options, operands: Any, cotan
             # The sum over the batch is more of the same contraction.
             left, right = (y.reshape(-1, y.shape[-1]) for y in (left, right))
         is_summed = np.broadcast_shapes(left.shape[:-2], right.shape[:-2]) != x.shape[:-2]
-        wanted = dataclasses.replace(options, out_dtype=_F32 if is_summed else np.dtype(dtype))
+        wanted = dataclasses.replace(options, out_dtype=_F32 if is_summed else np.dtype(dtype), choose=None)
         result = _differentiable(left, right, (left_major, right_major), wanted)
         shape = (1,) * (result.ndim - x.ndim) + x.shape
         axes = [axis for axis, size in enumerate(shape) if size != result.shape[axis]]

@@ -28,8 +28,8 @@ _BAND = 8
 _WARP = mgpu.ThreadSubset.WARP
 
 
-def choose_blackwell_config(problem: Problem, target: Any) -> Config:
-    """Returns the widest tile that still gives every multiprocessor work, with as many stages as fit."""
+def blackwell_configs(problem: Problem, target: Any) -> list[Config]:
+    """Returns the configurations that fit, led by the widest tile that still gives every multiprocessor work."""
     is_plain = not (problem.is_staged or problem.groups or problem.products > 1)
     blocks = 2 if problem.m > TILE_M and is_plain else 1
     room = max(1, target.multiprocessors // blocks)
@@ -39,17 +39,20 @@ def choose_blackwell_config(problem: Problem, target: Any) -> Config:
     if problem.scale_run or problem.promotes:
         # Scales come in blocks of 128 columns and take part of the tensor memory, and a promoted total takes registers.
         widths = (128,)
-    options = [Config(TILE_M, width, 1, cluster=(blocks, 1)) for width in widths]
-    config = next((x for x in options if x.tiles(problem) >= room), options[-1])
-    slot = (TILE_M + config.tile_n // blocks) * SWIZZLE + 2 * BLOCK_ROWS * scales_per_step(problem)
     free = target.shared_memory_bytes - BARRIER_BYTES - size_in_bytes(staging_scratch(1, TILE_M))
-    stages = min(_MOST_STAGES, free // slot)
-    return dataclasses.replace(
-        config,
-        stages=stages - stages % 2 * problem.is_staged,
-        clusters=room if problem.groups else min(room, config.tiles(problem)),
-        band=min(_BAND, config.tile_counts(problem)[0]),
-    )
+
+    def filled(config: Config) -> Config:
+        slot = (TILE_M + config.tile_n // blocks) * SWIZZLE + 2 * BLOCK_ROWS * scales_per_step(problem)
+        stages = min(_MOST_STAGES, free // slot)
+        return dataclasses.replace(
+            config,
+            stages=stages - stages % 2 * problem.is_staged,
+            clusters=room if problem.groups else min(room, config.tiles(problem)),
+            band=min(_BAND, config.tile_counts(problem)[0]),
+        )
+
+    configs = [filled(Config(TILE_M, width, 1, cluster=(blocks, 1))) for width in dict.fromkeys(widths)]
+    return sorted(configs, key=lambda x: -x.tile_n if x.tiles(problem) >= room else x.tile_n)
 
 
 class _Accumulators:

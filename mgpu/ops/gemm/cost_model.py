@@ -75,16 +75,17 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
     return float(start + steps * step + waves * costs.tile + endings)
 
 
-def choose_config(problem: Problem, target: Any) -> Config:
-    """Returns the configuration that the model expects to be fastest.
+def hopper_configs(problem: Problem, target: Any) -> list[Config]:
+    """Returns the configurations that fit: the one to use, and then the others from the fastest.
 
     How K is split decides how the sum rounds, so it follows from the sizes alone. Neither the operands' layouts nor
     what is fused around the product can then change its bits.
     """
 
-    def best(problem: Problem, splits: int | None = None) -> Config:
-        fitting = (config for config in candidates(problem, target) if splits in (None, config.splits))
-        return min(fitting, key=lambda config: estimated_cycles(problem, config, target))
+    def ranked(problem: Problem) -> list[Config]:
+        return sorted(candidates(problem, target), key=lambda config: estimated_cycles(problem, config, target))
 
     plain = Problem((), math.prod(problem.batch) * problem.m, problem.n, problem.k, problem.dtype, problem.dtype)
-    return best(problem, 1 if problem.groups else best(plain).splits)
+    splits, configs = 1 if problem.groups else ranked(plain)[0].splits, ranked(problem)
+    first = next(config for config in configs if config.splits == splits)
+    return [first, *(config for config in configs if config != first)]

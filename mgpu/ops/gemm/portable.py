@@ -31,8 +31,8 @@ def _depth(problem: Problem) -> int:
     return problem.tile_k if problem.promotes else max(16, problem.tile_k // 2)
 
 
-def choose_portable_config(problem: Problem, target: Any) -> Config:
-    """Returns the tile that finishes soonest, with as many stages as the target's shared memory holds."""
+def portable_configs(problem: Problem, target: Any) -> list[Config]:
+    """Returns the tiles that fit, from the fastest, with as many stages as the target's shared memory holds."""
     total_bytes = max(4, problem.dtype.itemsize) * (1 + problem.promotes)
 
     def cost(config: Config) -> int:
@@ -40,7 +40,11 @@ def choose_portable_config(problem: Problem, target: Any) -> Config:
         return int(mgpu.ceil_div(config.tiles(problem), target.multiprocessors)) * (area + _EDGE_COST * edges)
 
     tiles = [(m, n * problem.products) for m, n in itertools.product(_SIDES, _SIDES)]
-    config = min((Config(m, n, 1) for m, n in tiles if m * n * total_bytes <= _ACCUMULATOR_BYTES), key=cost)
+    configs = (Config(m, n, 1) for m, n in tiles if m * n * total_bytes <= _ACCUMULATOR_BYTES)
+    return [_filled(config, problem, target) for config in sorted(configs, key=cost)]
+
+
+def _filled(config: Config, problem: Problem, target: Any) -> Config:
     stage = (config.tile_m * problem.products + config.tile_n) * _depth(problem) * problem.dtype.itemsize
     fitting = (target.shared_memory_bytes // _BLOCKS - _RESERVED_BYTES) // stage
     # Without cp.async a step waits in registers, and two buffers are all that it can use.

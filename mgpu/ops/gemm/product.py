@@ -9,16 +9,16 @@ import jax
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.blackwell import blackwell_matmul, choose_blackwell_config
+from mgpu.ops.gemm.blackwell import blackwell_configs, blackwell_matmul
 from mgpu.ops.gemm.block_scales import BlockScales
-from mgpu.ops.gemm.cost_model import choose_config
+from mgpu.ops.gemm.cost_model import hopper_configs
 from mgpu.ops.gemm.hopper import hopper_matmul
 from mgpu.ops.gemm.job import Job
-from mgpu.ops.gemm.portable import choose_portable_config, portable_matmul
+from mgpu.ops.gemm.portable import portable_configs, portable_matmul
 from mgpu.ops.gemm.problem import Config, Deferral, Problem, Route, is_aligned, route_of
 from mgpu.ops.gemm.ragged_scheduler import RaggedDepth, RaggedRows
 
-_KERNELS = {"wgmma": (choose_config, hopper_matmul), "tcgen05": (choose_blackwell_config, blackwell_matmul)}
+_KERNELS = {"wgmma": (hopper_configs, hopper_matmul), "tcgen05": (blackwell_configs, blackwell_matmul)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Options:
     out_dtype: np.dtype[Any]
     # True f32 in place of tf32, and an f32 total for fp8.
     is_precise: bool = False
-    # Overrides the cost model, for tests and sweeps.
-    choose: Callable[[Problem, Any], Config] | None = None
+    # Picks among the configurations that fit, in place of the first.
+    choose: Callable[[Problem, list[Config]], Config] | None = None
 
 
 def _problem(fusion: mgpu.Fusion, a: mgpu.Prologue, bs: Sequence[mgpu.Prologue], options: Options) -> Problem:
@@ -56,9 +56,10 @@ def _launch(
     target = mgpu.current_target()
     kernels = [kernel for feature, kernel in _KERNELS.items() if feature in target.features]
     is_portable = not kernels or problem.is_exact or problem.dtype == np.float64
-    choose, launch = (choose_portable_config, portable_matmul) if is_portable else kernels[0]
+    rank, launch = (portable_configs, portable_matmul) if is_portable else kernels[0]
     job = Job(fusion, problem, operands[0], operands[1:], **{"scales": BlockScales(problem), **parts})
-    return launch(job, (options.choose or choose)(problem, target))
+    configs = rank(problem, target)
+    return launch(job, options.choose(problem, configs) if options.choose else configs[0])
 
 
 def _result(a: Any, b: Any, *_: Any, options: Options, **__: Any) -> jax.ShapeDtypeStruct:
