@@ -84,9 +84,10 @@ def test_the_highest_precision_is_true_f32(target):
 
 
 def test_a_long_f32_sum_is_accurate():
-    a, b = np.random.default_rng(0).standard_normal((2, 64, 512), np.float32)
+    a, b = np.random.default_rng(0).standard_normal((2, 16, 8192), np.float32)
+    a[0, 5] = np.inf
     result = ops.matmul(a, b, transpose_b=True, precision="highest")
-    np.testing.assert_allclose(result, a.astype(np.float64) @ b.T, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(result, a.astype(np.float64) @ b.T, rtol=1e-7, atol=4e-5)
 
 
 @pytest.mark.parametrize(("target", "dtype"), [("sm_75", np.float16), ("sm_80", np.float16), ("sm_90a", np.float32)])

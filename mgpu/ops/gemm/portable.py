@@ -147,6 +147,15 @@ class _Pipeline:
         return loop.results[2]
 
 
+def _add_compensated(total: mgpu.FragmentedArray, accumulator: Any) -> mgpu.FragmentedArray:
+    """Moves a step's sum into the total. What rounding drops stays in the accumulator, as in Kahan's summation."""
+    part = accumulator.value
+    result = total + part
+    dropped = part - (result - total)
+    accumulator.set((dropped.abs() < np.inf).select(dropped, 0))
+    return result
+
+
 def portable_matmul(job: Job, config: Config) -> Any:
     """Launches the product."""
     problem, depth = job.problem, _depth(job.problem)
@@ -174,6 +183,8 @@ def portable_matmul(job: Job, config: Config) -> Any:
                 mgpu.gemm(a[stage], b[stage], accumulator, synchronize=False)
             if not problem.promotes:
                 return totals
+            if problem.is_exact:
+                return [_add_compensated(*pair) for pair in zip(totals, sums, strict=True)]
             parts = [accumulator.value for accumulator in sums]
             for accumulator in sums:
                 accumulator.set(0)
