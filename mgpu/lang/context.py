@@ -14,7 +14,7 @@ from mgpu.lang.scalars import all_of
 from mgpu.lang.threads import ThreadSubset, single_thread_predicate, synchronize
 from mgpu.lang.tma import copies, gather, im2col
 from mgpu.lang.tma.options import AsyncCopyImplementation, CopyPartition, OOBFillMode, swizzle_bytes
-from mgpu.lang.trace import launch_shape
+from mgpu.lang.trace import current_trace, launch_shape
 from mgpu.lang.transforms import MemRefTransform, as_transforms
 
 _Transforms = MemRefTransform | Sequence[MemRefTransform]
@@ -236,6 +236,13 @@ class LaunchContext:
     def await_cp_async_copy(self, allow_groups: int) -> None:
         """Waits until at most the latest `allow_groups` of the warpgroup's `cp.async` copies are unfinished."""
         cp_async.await_cp_async(allow_groups)
+
+    def exit_without_cluster(self) -> None:
+        """Lets each block exit without waiting for the rest of its cluster, wherever in the body this is called.
+
+        It is for kernels whose blocks all wait for whatever the others send them, and read nothing of theirs.
+        """
+        current_trace().cancel_at_exit("cluster")
 
     def to_remote(self, ref: Value, peer: Value, **_: Any) -> NoReturn:
         """Refused: it names another GPU's memory."""

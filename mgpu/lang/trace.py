@@ -73,6 +73,10 @@ class KernelTrace:
         """Has every thread run `step` after the body, once for each key. The latest request runs first."""
         self._exit_steps.setdefault(key, step)
 
+    def cancel_at_exit(self, key: Hashable) -> None:
+        """Drops the step that `at_exit` was given under that key, if any."""
+        self._exit_steps.pop(key, None)
+
     def emit_exit(self) -> None:
         """Emits the steps that `at_exit` collected."""
         for step in reversed(self._exit_steps.values()):

@@ -24,6 +24,7 @@ from mgpu.ops.flash.tiles import (
     load_tile,
     part_of,
     shared_tile,
+    start_product,
     store_rows,
     transposed,
 )
@@ -42,6 +43,7 @@ class BackwardConfig:
     exchange_stages: int = 2
     staged_sums: bool = True
     keys_in_registers: bool = False
+    split_block: bool = True
     registers: tuple[int, int] = (24, 240)
 
 
@@ -50,13 +52,6 @@ def choose_backward_config(problem: Problem) -> BackwardConfig:
     return {64: BackwardConfig(128), 128: BackwardConfig(64), 256: BackwardConfig(64, staged_sums=False)}[
         problem.head_size
     ]
-
-
-def _start_product(a: Any, b: Any, onto: WGMMAAccumulator | None = None) -> WGMMAAccumulator:
-    _, runs, _, width = b.type.shape
-    total = mgpu.wgmma(onto or WGMMAAccumulator.zero(WGMMA_ROWS, runs * width), a, b, accumulate=onto is not None)
-    mgpu.wgmma_commit()
-    return total
 
 
 def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> Callable[..., Any]:
@@ -125,7 +120,7 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
             def start_piece(d_scores: Any, piece: Any) -> WGMMAAccumulator:
                 run, query = blocks.corner(piece)
                 d_scores = part_of(d_scores, mgpu.ds(query, blocks.piece_queries))
-                return _start_product(transposed(part_of(keys, runs=mgpu.ds(run, 1))), transposed(d_scores))
+                return start_product(transposed(part_of(keys, runs=mgpu.ds(run, 1))), transposed(d_scores))
 
             def add_piece(d_queries: WGMMAAccumulator, step: Any, piece: Any) -> None:
                 layout = blocks.register_order
@@ -146,11 +141,19 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
                     oob_mode=mgpu.OOBFillMode.PROMISE_IN_BOUNDS,
                 )
 
+            def finish_pieces(d_queries, shared, number):
+                for piece, following in zip(pieces, pieces[1:]):
+                    add_piece(d_queries, number, piece)
+                    d_queries = start_piece(shared, following)
+                    mgpu.wgmma_wait(0)
+                exchange.release(after_wgmma=True)
+                add_piece(d_queries, number, pieces[-1])
+
             def step(number: Any, carry: Any, is_first: bool = False) -> Any:
                 d_keys, d_values = carry
                 queries, d_outs, stats = query_ring.consume().buffers
-                scores = _start_product(my_keys, transposed(queries))
-                d_weights = _start_product(my_values, transposed(d_outs))
+                scores = start_product(my_keys, transposed(queries))
+                d_weights = start_product(my_values, transposed(d_outs))
                 queries, d_outs = part_of(queries, runs=own_runs), part_of(d_outs, runs=own_runs)
                 mgpu.wgmma_wait(1)
                 visible = band.masked(problem.oriented(scores.value), row, place(number)[2] * block_queries)
@@ -158,19 +161,20 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
                 weights = visible.fma(problem.exponent_scale, -peaks).exp2(approx=True)
                 weights = mgpu.optimization_barrier(weights)
                 if config.schedule in (1, 3):
-                    d_values = _start_product(weights.astype(problem.dtype), d_outs, d_values)
+                    d_values = start_product(weights.astype(problem.dtype), d_outs, d_values)
                     mgpu.wgmma_wait(1)
                 else:
-                    loaded.wait_parity(0)
+                    if config.split_block:
+                        loaded.wait_parity(0)
                     mgpu.wgmma_wait(0)
                 means = for_each_key(mgpu.memref_slice(stats, 1))
                 d_scores = (weights * (d_weights.value - means)).astype(problem.dtype)
                 if config.schedule == 0:
-                    d_values = _start_product(weights.astype(problem.dtype), d_outs, d_values)
+                    d_values = start_product(weights.astype(problem.dtype), d_outs, d_values)
                     share(d_scores)
                     shared = exchange.consume().buffers
                     d_queries = start_piece(shared, pieces[0])
-                    d_keys = _start_product(d_scores, queries, d_keys)
+                    d_keys = start_product(d_scores, queries, d_keys)
                     mgpu.wgmma_wait(1)
                     add_piece(d_queries, number, pieces[0])
                     for piece in pieces[1:]:
@@ -181,7 +185,7 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
                     mgpu.wgmma_wait(0)
                     query_ring.release()
                 elif config.schedule == 1:
-                    d_keys = _start_product(d_scores, queries, d_keys)
+                    d_keys = start_product(d_scores, queries, d_keys)
                     share(d_scores)
                     shared = exchange.consume().buffers
                     for piece in pieces:
@@ -195,15 +199,15 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
                     narrow = mgpu.optimization_barrier(weights.astype(problem.dtype))
                     d_scores = mgpu.optimization_barrier(d_scores)
                     if not is_first:
-                        d_queries = start_piece(exchange.consume().buffers, pieces[0])
+                        shared = exchange.consume().buffers
+                        d_queries = start_piece(shared, pieces[0])
                     if config.schedule == 2:
-                        d_values = _start_product(narrow, d_outs, d_values)
-                    d_keys = _start_product(d_scores, queries, d_keys)
+                        d_values = start_product(narrow, d_outs, d_values)
+                    d_keys = start_product(d_scores, queries, d_keys)
                     share(d_scores)
                     if not is_first:
                         mgpu.wgmma_wait(2 if config.schedule == 2 else 1)
-                        exchange.release(after_wgmma=True)
-                        add_piece(d_queries, number - 1, pieces[0])
+                        finish_pieces(d_queries, shared, number - 1)
                     mgpu.wgmma_wait(0)
                     query_ring.release()
                 return d_keys, d_values
@@ -213,9 +217,10 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
                 carry = step(mgpu.c(0, np.int32), carry, True)
             d_keys, d_values = mgpu.fori(steps, carry, start=int(config.schedule >= 2), unroll=False)(step).results
             if config.schedule >= 2:
-                d_queries = start_piece(exchange.consume().buffers, pieces[0])
+                shared = exchange.consume().buffers
+                d_queries = start_piece(shared, pieces[0])
                 mgpu.wgmma_wait(0)
-                add_piece(d_queries, steps - 1, pieces[0])
+                finish_pieces(d_queries, shared, steps - 1)
             corner = example, row, kv_head, mgpu.ds(channel_part * channels, channels)
             store_rows(d_keys.value * problem.scale, d_k, corner)
             store_rows(d_values.value, d_v, corner)

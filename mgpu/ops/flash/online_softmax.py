@@ -15,7 +15,7 @@ from mgpu.ops.flash.problem import strips
 # Finite, so that a row which has seen only -inf needs no case of its own.
 NO_PEAK = float(np.finfo(np.float32).min)
 # How far, in powers of two, a weight may pass 1 before earlier ones are rescaled. f16 has room for it.
-SLACK = 8
+SLACK = 10
 
 
 def along_rows(column: FragmentedArray, tile: FragmentedArray) -> FragmentedArray:
@@ -58,6 +58,12 @@ class OnlineSoftmax(NamedTuple):
         first, *rest = strips(weights)
         parts = sum(rest, self.parts.fma(along_rows(correction, self.parts), first))
         return OnlineSoftmax(peak, parts), weights, correction
+
+    def absorb_below_peak(self, scores: FragmentedArray, scale: float) -> tuple["OnlineSoftmax", FragmentedArray, Any]:
+        """Returns the next state and the weights with the peaks as they are, and whether the warp needs new peaks."""
+        weights = scores.fma(scale, along_rows(-self.peak, scores)).exp2(approx=True)
+        added = functools.reduce(operator.add, strips(weights))
+        return OnlineSoftmax(self.peak, self.parts + added), weights, any_in_warp(added > 2**SLACK)
 
     def finish(self, scratch: Any = None) -> tuple[Callable[[FragmentedArray], FragmentedArray], FragmentedArray]:
         """Returns the function that divides by the weights' sum, and the log-sum-exp. No weight gives 0 and -inf."""

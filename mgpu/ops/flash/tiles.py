@@ -33,6 +33,14 @@ def transposed(tile: Any) -> Any:
     return mgpu.memref_transpose(tile, (1, 0, 3, 2))
 
 
+def start_product(a: Any, b: Any, onto: mgpu.WGMMAAccumulator | None = None) -> mgpu.WGMMAAccumulator:
+    """Starts `a @ b`, or `onto + a @ b`, as one group for `wgmma_wait`. `a` has 64 rows, and `b` is a shared tile."""
+    _, runs, _, width = b.type.shape
+    total = mgpu.wgmma(onto or mgpu.WGMMAAccumulator.zero(WGMMA_ROWS, runs * width), a, b, accumulate=onto is not None)
+    mgpu.wgmma_commit()
+    return total
+
+
 def load_tile(ctx: mgpu.LaunchContext, array: Any, corner: Any, tile: Any, barrier: Any, **options: Any) -> None:
     """Starts loading the tile at (example, position, head). Positions past the end come as zeros."""
     (example, position, head), rows = corner, tile.type.shape[2]
@@ -75,8 +83,8 @@ def store_rows(values: FragmentedArray, array: Any, corner: Any) -> None:
 class TileOrder:
     """Numbers the `tiles` of each of `heads` in a batch.
 
-    Under a causal mask tiles differ in length. Heads then go in sections that fit the L2 cache, and a section's
-    tiles go from longest to shortest, so that the kernel ends on short ones.
+    Under a causal mask tiles differ in length. Heads then go in sections that fit the L2 cache, in which tiles
+    grow and shrink by turns. So tiles with close numbers have close lengths, and the last are the shortest.
     """
 
     problem: Problem
@@ -114,7 +122,9 @@ class TileOrder:
         section, inside = divmod(number, size * self.tiles)
         tile, head = divmod(inside, mgpu.minimum(all_heads - section * size, size) if all_heads % size else size)
         example, head = divmod(section * size + head, self.heads)
-        return example, self.tiles - 1 - tile if self.last_is_longest else tile, head
+        is_shrinking = (mgpu.ceil_div(all_heads, size) - section) % 2 == 1
+        is_reversed = is_shrinking if self.last_is_longest else ~is_shrinking
+        return example, mgpu.select(is_reversed, self.tiles - 1 - tile, tile), head
 
     def for_each(self, worker: Any, workers: int, work: Callable[[Any, Any, Any], None]) -> None:
         """Runs `work` on one worker's tiles. They are dealt back and forth, which evens out their lengths."""

@@ -42,6 +42,8 @@ def over_rows(
 
     def kernel(ctx: mgpu.LaunchContext, refs: Any, other_refs: Any, outputs: Any, partials: Any, scratch: Any) -> None:
         staging, exchange = scratch[0], Exchange(plan, scratch[1])
+        # A block waits for all that it is sent. A barrier would also wait for its stores, and cost 15% of the time.
+        ctx.exit_without_cluster()
         team, part = divmod(mgpu.block_idx(), plan.blocks)
 
         def place_of(lap: Any) -> Place:

@@ -9,6 +9,11 @@ import mgpu
 from mgpu.layouts import Axis, Digit, Layout
 
 _ACCESS_BYTES = 16
+_ELEMENTS_PER_THREAD, _MOST_UNROLLED = 16, 8
+_LARGEST_BLOCK = 512
+# Three blocks of this size share a multiprocessor, so that one loads while the others compute and store.
+_STAGED_BYTES = 64 << 10
+_EXCHANGE_BYTES = 8 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,15 +70,19 @@ def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = Fals
     """Returns the plan for rows of that length, in one matrix of each of `dtypes`."""
     target = mgpu.current_target()
     vector = math.gcd(length, _ACCESS_BYTES // max(dtype.itemsize for dtype in dtypes))
-    vectors, most_blocks = length // vector, 8 if "clusters" in target.features else 1
-    unroll = min(8, (16 if sums_columns else 32) // vector)
+    vectors, unroll = length // vector, min(_MOST_UNROLLED, _ELEMENTS_PER_THREAD // vector)
+    most_blocks = 16 if target.features & {"wgmma", "tcgen05"} else 8 if "clusters" in target.features else 1
     threads = _power_of_two_above(mgpu.ceil_div(vectors, unroll))
-    if threads <= 512 * most_blocks:
-        blocks = mgpu.ceil_div(threads, 512)
-        return Plan(
-            vector, mgpu.ceil_div(vectors, threads), threads // blocks, blocks, resident_blocks=2 * sums_columns
-        )
-    chunks = mgpu.ceil_div(vectors, unroll * 256 * most_blocks)
-    size = chunks * unroll * 256 * vector * sum(dtype.itemsize for dtype in dtypes)
-    staged = "cp.async" in target.features and size <= target.shared_memory_bytes - 4096
-    return Plan(vector, unroll, 256, most_blocks, chunks, staged, 2 * sums_columns)
+    # Sums of columns stay in registers from row to row, which is worth a larger cluster.
+    if threads <= _LARGEST_BLOCK * (most_blocks if sums_columns else 1):
+        blocks = mgpu.ceil_div(threads, _LARGEST_BLOCK)
+        plan = Plan(vector, mgpu.ceil_div(vectors, threads), threads // blocks, blocks)
+        # Clusters do not fill every multiprocessor, so they are given several waves of shorter loops.
+        resident_blocks = 4 if blocks > 1 else 8 // plan.warpgroups
+        return dataclasses.replace(plan, resident_blocks=resident_blocks if sums_columns else 0)
+    row_bytes = length * sum(dtype.itemsize for dtype in dtypes)
+    blocks = min(most_blocks, _power_of_two_above(mgpu.ceil_div(row_bytes, _STAGED_BYTES)))
+    chunks = mgpu.ceil_div(vectors, blocks * _LARGEST_BLOCK * unroll)
+    plan = Plan(vector, unroll, _LARGEST_BLOCK, blocks, chunks, resident_blocks=2 if sums_columns else 0)
+    fits = row_bytes * plan.reach / (length * blocks) <= target.shared_memory_bytes - _EXCHANGE_BYTES
+    return dataclasses.replace(plan, staged=chunks > 1 and fits and "cp.async" in target.features)
