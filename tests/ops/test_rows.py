@@ -61,7 +61,7 @@ def check(name, x, vector_dtype=None):
 
 
 @pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize("shape, dtype", [((3, 7, 100), np.float32), ((1001,), np.float16), ((2, 70000), BF16)])
+@pytest.mark.parametrize("shape, dtype", [((3, 7, 100), np.float32), ((9, 1001), np.float16), ((2, 70001), BF16)])
 def test_values_and_gradients_are_as_accurate_as_xla(name, shape, dtype):
     check(name, *normal(shape, dtype=dtype))
 
@@ -108,7 +108,7 @@ def test_blocks_that_loop_over_rows_wherever_they_hold_them(shape, plan, monkeyp
 def test_a_row_is_read_once(length, target):
     with mgpu.target(target):
         plan = choose_plan(length, [BF16])
-    assert length <= plan.reach < 2 * length + 8 and (plan.chunks == 1 or plan.staged)
+    assert length - plan.vector < plan.reach < 2 * length + 8 and (plan.chunks == 1 or plan.staged)
 
 
 def test_a_long_row_needs_no_cluster_on_ampere():

@@ -7,6 +7,7 @@ each thread, while the tensor cores work for the other. One thread starts every 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 import mgpu
@@ -44,8 +45,9 @@ def blackwell_forward(problem: Problem, operands: Any) -> Callable[..., Any]:
             return scores, tcgen05.TMEMRef(scores.address, scores.shape, *packed), output
 
         def load() -> None:
-            for consumer, buffer in enumerate(queries):
-                load_tile(ctx, q, (example, tile * block_queries + consumer * _ROWS, head), buffer, loaded)
+            for consumer in range(consumers):
+                corner = example, tile * block_queries + consumer * _ROWS, head
+                load_tile(ctx, q, corner, mgpu.memref_slice(queries, consumer), loaded)
             with mgpu.loop(first + count, start=first, unroll=False) as block:
                 for array, ring in ((k, key_ring), (v, value_ring)):
                     slot, corner = ring.produce(), (example, block * block_keys, head // problem.group)
@@ -54,13 +56,13 @@ def blackwell_forward(problem: Problem, operands: Any) -> Callable[..., Any]:
         def multiply(step: Any, adds_values: bool, has_keys: bool) -> None:
             values = value_ring.consume().buffers if adds_values else None
             keys = key_ring.consume().buffers if has_keys else None
-            for consumer in range(consumers):
+            with mgpu.loop(mgpu.c(consumers, np.int32), unroll=False) as consumer:
                 scores, weights, output = tensors(consumer)
                 if adds_values:
                     weighed[consumer].wait(orders_tensor_core=True)
                     tcgen05.mma(output, weights, values, accumulate=step > 1)
                 if has_keys:
-                    tcgen05.mma(scores, queries[consumer], transposed(keys), accumulate=False)
+                    tcgen05.mma(scores, mgpu.memref_slice(queries, consumer), transposed(keys), accumulate=False)
                 # This covers the output too, so the warpgroup may rescale it while it holds the scores.
                 tcgen05.commit_arrive(multiplied[consumer])
             for ring in [value_ring] * adds_values + [key_ring] * has_keys:
@@ -109,7 +111,7 @@ def blackwell_forward(problem: Problem, operands: Any) -> Callable[..., Any]:
         mgpu.if_else(mgpu.warpgroup_idx() == consumers, assist, weigh)
 
     scratch = (
-        consumers * [shared_tile(_ROWS, size, problem.dtype)],
+        jax.ShapeDtypeStruct((consumers, *shared_tile(_ROWS, size, problem.dtype).shape), problem.dtype),
         mgpu.Barrier(consumers),
         *2 * [mgpu.Ring(shared_tile(block_keys, size, problem.dtype), _STAGES, tensor_cores_release=True)],
         *(mgpu.TMEM((_ROWS, consumers * columns), np.float32) for columns in (block_keys, size)),

@@ -19,7 +19,10 @@ from mgpu.ops.flash.tiles import SWIZZLE, shared_tile
 
 _BLOCK = (mgpu.WARPGROUP_SIZE, 1, 1)
 _WARP_ROWS = 16
-_LEAST_STEPS_IN_A_SPLIT = 4
+_STAGES = 2
+_BUFFER_BYTES, _SCRATCH_BYTES = 64 << 10, 9 << 10
+_LEAST_STEPS_IN_A_SPLIT, _MOST_SPLITS = 4, 256
+_MERGED_COLUMNS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,17 +31,23 @@ class DecodingConfig:
 
     rows: int
     block_keys: int
-    stages: int
     splits: int
 
 
 def choose_decoding_config(problem: Problem) -> DecodingConfig:
     """Returns a configuration with enough blocks to keep the memory busy."""
     rows = next((n for n in (16, 32) if problem.queries * problem.group <= n), 64)
-    block_keys = 64 if problem.head_size <= 128 else 32
+    target, key_bytes = mgpu.current_target(), _STAGES * 4 * problem.head_size
+    block_keys = 64 if 64 * key_bytes <= min(_BUFFER_BYTES, target.shared_memory_bytes - _SCRATCH_BYTES) else 32
+    room = target.multiprocessors * max(
+        1, min(4 if rows == 16 else 2, target.shared_memory_bytes // (block_keys * key_bytes + _SCRATCH_BYTES))
+    )
     tiles = problem.batch * problem.kv_heads * mgpu.ceil_div(problem.queries * problem.group, rows)
-    most = mgpu.ceil_div(problem.keys, _LEAST_STEPS_IN_A_SPLIT * block_keys)
-    return DecodingConfig(rows, block_keys, 3, max(1, min(most, 2 * mgpu.current_target().multiprocessors // tiles)))
+    seen = problem.keys if problem.before is None else min(problem.keys, max(1, problem.before + problem.queries))
+    most = min(_MOST_SPLITS, mgpu.ceil_div(seen, _LEAST_STEPS_IN_A_SPLIT * block_keys))
+    # The fewest splits that fill their waves of blocks about as well as any.
+    filled = {n: n * tiles / mgpu.ceil_div(n * tiles, room) for n in range(1, most + 1)}
+    return DecodingConfig(rows, block_keys, min(n for n in filled if filled[n] >= 0.85 * max(filled.values())))
 
 
 def _iota(count: int, layout: Any) -> FragmentedArray:
@@ -77,7 +86,7 @@ class _Cache:
 
 def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, lengths: Any, table: Any = None) -> Any:
     """Returns `problem.results`. With a page table, k and v are pages, and the queries are each sequence's last."""
-    size, group, block_keys, stages = problem.head_size, problem.group, config.block_keys, config.stages
+    size, group, block_keys = problem.head_size, problem.group, config.block_keys
     layouts = mgpu.MMALayouts(problem.dtype, m_warps=config.rows // _WARP_ROWS)
     tiles = mgpu.ceil_div(problem.queries * group, config.rows)
     tile_queries = min(problem.queries, (config.rows - 2) // group + 2)
@@ -102,7 +111,7 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
             return mgpu.memref_fold(array, 0, 2), {"rows": rows, "mask": packed < problem.queries * group}
 
         def stage(step: Any) -> list[Any]:
-            return [mgpu.memref_slice(buffer, step % stages) for buffer in buffers]
+            return [mgpu.memref_slice(buffer, step % _STAGES) for buffer in buffers]
 
         def prefetch(step: Any) -> None:
             with mgpu.when(step < count):
@@ -110,9 +119,8 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
 
         def attend(step: Any, carry: Any) -> Any:
             softmax, output = carry
-            # Each step's copies are two groups. Near the end no later ones are in flight.
-            mgpu.if_else(step + stages - 2 < count, lambda: mgpu.await_cp_async(2 * (stages - 2)), mgpu.await_cp_async)
-            prefetch(step + stages - 1)
+            mgpu.await_cp_async()
+            prefetch(step + 1)
             keys, values = stage(step)
             keys = FragmentedArray.load_tiled(mgpu.memref_transpose(keys, (1, 0, 3, 2)), SWIZZLE, layout=layouts.rhs)
             scores = problem.oriented(mgpu.mma(_zeros((config.rows, block_keys), layouts.acc), queries, keys))
@@ -123,8 +131,7 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
             values = FragmentedArray.load_tiled(values, SWIZZLE, layout=layouts.rhs)
             return softmax, mgpu.mma(output * along_rows(correction, output), weights, values)
 
-        with mgpu.loop(mgpu.c(stages - 1, np.int32), unroll=False) as step:
-            prefetch(step)
+        prefetch(0)
         view, where = own_rows(mgpu.memref_slice(q, example), layouts.lhs)
         queries = FragmentedArray.load_untiled(view, layout=layouts.lhs, **where)
         start = OnlineSoftmax.start(config.rows, layouts.acc), _zeros((config.rows, size), layouts.acc)
@@ -132,7 +139,7 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
         if table is not None:
             # Each key is looked up by some thread, and a NaN in one thread's sums must reach all of them.
             poison = mgpu.select(source.met_bad_page.get() != 0, np.nan, 0.0)
-            poison = FragmentedArray.splat(poison, (mgpu.WARPGROUP_SIZE,), mgpu.WGStridedFragLayout((128,)))
+            poison = FragmentedArray.splat(poison, (mgpu.WARPGROUP_SIZE,), coalesced_layout((mgpu.WARPGROUP_SIZE,), 32))
             softmax = softmax._replace(parts=softmax.parts + poison.reduce("add", 0, scratch))
         normalized, log_total = softmax.finish(scratch)
         for values, array in ((normalized(output), outs), (log_total, lses)):
@@ -145,7 +152,7 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
     ]
     tile = shared_tile(block_keys, size, problem.dtype)
     scratch = (
-        2 * [jax.ShapeDtypeStruct((stages, *tile.shape), tile.dtype)],
+        2 * [jax.ShapeDtypeStruct((_STAGES, *tile.shape), tile.dtype)],
         jax.ShapeDtypeStruct((config.rows, 64), problem.dtype),
     )
     operands, grid = (q, (k, v), lengths, table), (problem.batch * config.splits * tiles * problem.kv_heads, 1, 1)
@@ -158,30 +165,26 @@ def _zeros(shape: tuple[int, ...], layout: Any) -> FragmentedArray:
 
 
 def _merge(problem: Problem, outs: jax.Array, lses: jax.Array) -> Any:
-    """Weighs each split's output by its share of the exponentials: a softmax of the log-sum-exps."""
-    splits, size = outs.shape[0], problem.head_size
-    layout = coalesced_layout((size,), 32)
+    """Weighs each split's output by a softmax of the splits' log-sum-exps."""
+    splits, parts = len(outs), problem.head_size // _MERGED_COLUMNS
+    shape = (mgpu.ceil_div(splits, 16) * 16, _MERGED_COLUMNS)
+    layout = coalesced_layout(shape, 32)
 
-    def merge_splits(ctx: mgpu.LaunchContext, outs: Any, lses: Any, out: Any, lse: Any, _: Any) -> None:
-        row = mgpu.block_idx()
-        outs, lses, out, lse = (mgpu.memref_fold(x, dim, 3) for x, dim in ((outs, 1), (lses, 1), (out, 0), (lse, 0)))
-        count = mgpu.c(splits, np.int32)
+    def merge_splits(ctx: mgpu.LaunchContext, outs: Any, lses: Any, out: Any, lse: Any, scratch: Any) -> None:
+        row, part = divmod(mgpu.block_idx(), parts)
+        columns, numbers = mgpu.ds(part * _MERGED_COLUMNS, _MERGED_COLUMNS), _iota(shape[0], layout)
+        where: dict[str, Any] = {"rows": numbers, "mask": numbers < splits}
+        outs = mgpu.memref_slice(mgpu.memref_fold(outs, 1, 3), (slice(None), row, columns))
+        lses = mgpu.memref_slice(mgpu.memref_fold(lses, 1, 3), (slice(None), row))
+        values = FragmentedArray.load_untiled(outs, layout=layout, **where)
+        logits = FragmentedArray.load_untiled(lses, layout=numbers.layout, fill=-np.inf, **where)
+        peak = logits.reduce("max", 0, scratch).max(NO_PEAK)
+        weights = (logits - peak).exp(approx=True)
+        total = weights.reduce("add", 0, scratch)
+        mean = (values * along_rows(weights, values)).reduce("add", 0, scratch) * (total == 0).select(0.0, 1 / total)
+        mean.astype(problem.dtype).store_untiled(mgpu.memref_slice(mgpu.memref_fold(out, 0, 3), (row, columns)))
+        (peak + total.log()).store_untiled(mgpu.memref_slice(mgpu.memref_fold(lse, 0, 3), row), mask=part == 0)
 
-        @mgpu.fori(count, NO_PEAK)
-        def peak(split: Any, so_far: Any) -> Any:
-            return mgpu.maximum(so_far, mgpu.memref_load(lses, (split, row)))
-
-        @mgpu.fori(count, (FragmentedArray.splat(mgpu.c(0, np.float32), ()), _zeros((size,), layout)))
-        def sums(split: Any, so_far: Any) -> Any:
-            weight = FragmentedArray.splat(mgpu.memref_load(lses, (split, row)) - peak.result, ()).exp(approx=True)
-            part = FragmentedArray.load_untiled(mgpu.memref_slice(outs, (split, row)), layout=layout)
-            return so_far[0] + weight, part.fma(weight, so_far[1])
-
-        total, weighted = sums.results
-        (weighted * (total == 0).select(0.0, 1 / total)).astype(problem.dtype).store_untiled(
-            mgpu.memref_slice(out, row)
-        )
-        (total.log() + peak.result).store_untiled(mgpu.memref_slice(lse, row))
-
-    grid = (problem.batch * problem.queries * problem.heads, 1, 1)
-    return mgpu.as_gpu_kernel(merge_splits, grid, _BLOCK, (outs, lses), problem.results, ())(outs, lses)
+    grid = (problem.batch * problem.queries * problem.heads * parts, 1, 1)
+    scratch = jax.ShapeDtypeStruct((4, _MERGED_COLUMNS), np.float32)
+    return mgpu.as_gpu_kernel(merge_splits, grid, _BLOCK, (outs, lses), problem.results, scratch)(outs, lses)

@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import mgpu
 from mgpu import FragmentedArray, WGMMAAccumulator
 from mgpu.ops.flash.online_softmax import OnlineSoftmax, along_rows
@@ -95,7 +97,7 @@ def _attend(
     softmax, weights, _ = OnlineSoftmax.start(WGMMA_ROWS, mgpu.WGMMA_LAYOUT).absorb(scores, scale)
     carry = softmax, weights.astype(problem.dtype), WGMMAAccumulator.zero(WGMMA_ROWS, problem.head_size)
     # Two sets of registers take turns to hold the weights. With two steps in a lap, neither is copied.
-    stop = first + count
+    stop = mgpu.inline_ptx("mov.b32 $0, $1;", first + count, result_types=np.int32)
     if unroll == 2:
         pairs = mgpu.fori(stop - 1, carry, start=first + 1, step=2, unroll=False)
         carry = pairs(lambda block, carry: step(block + 1, step(block, carry))).results

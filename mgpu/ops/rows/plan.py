@@ -11,6 +11,7 @@ from mgpu.layouts import Axis, Digit, Layout
 _ACCESS_BYTES = 16
 _ELEMENTS_PER_THREAD, _MOST_UNROLLED = 16, 8
 _LARGEST_BLOCK = 512
+_SHORTEST_WITH_EDGES = 512
 # Three blocks of this size share a multiprocessor, so that one loads while the others compute and store.
 _STAGED_BYTES = 64 << 10
 _EXCHANGE_BYTES = 8 << 10
@@ -58,7 +59,7 @@ class Plan:
 
     @property
     def reach(self) -> int:
-        """The longest row that fits."""
+        """The elements of a row that its chunks cover."""
         return self.blocks * self.chunks * self.threads_per_row * self.unroll * self.vector
 
 
@@ -69,10 +70,14 @@ def _power_of_two_above(count: int) -> int:
 def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = False) -> Plan:
     """Returns the plan for rows of that length, in one matrix of each of `dtypes`."""
     target = mgpu.current_target()
-    vector = math.gcd(length, _ACCESS_BYTES // max(dtype.itemsize for dtype in dtypes))
+    vector = _ACCESS_BYTES // max(dtype.itemsize for dtype in dtypes)
+    # A row that is not whole vectors can have its edges taken apart, if it has a warpgroup to itself. That moves
+    # elements to other threads from row to row, where sums of columns could not follow.
+    has_edges = length % vector != 0 and length > _SHORTEST_WITH_EDGES and not sums_columns
+    vector = vector if has_edges else math.gcd(length, vector)
     vectors, unroll = length // vector, min(_MOST_UNROLLED, _ELEMENTS_PER_THREAD // vector)
     most_blocks = 16 if target.features & {"wgmma", "tcgen05"} else 8 if "clusters" in target.features else 1
-    threads = _power_of_two_above(mgpu.ceil_div(vectors, unroll))
+    threads = max(_power_of_two_above(mgpu.ceil_div(vectors, unroll)), mgpu.WARPGROUP_SIZE * has_edges)
     # Sums of columns stay in registers from row to row, which is worth a larger cluster.
     if threads <= _LARGEST_BLOCK * (most_blocks if sums_columns else 1):
         blocks = mgpu.ceil_div(threads, _LARGEST_BLOCK)
@@ -85,4 +90,4 @@ def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = Fals
     chunks = mgpu.ceil_div(vectors, blocks * _LARGEST_BLOCK * unroll)
     plan = Plan(vector, unroll, _LARGEST_BLOCK, blocks, chunks, resident_blocks=2 if sums_columns else 0)
     fits = row_bytes * plan.reach / (length * blocks) <= target.shared_memory_bytes - _EXCHANGE_BYTES
-    return dataclasses.replace(plan, staged=chunks > 1 and fits and "cp.async" in target.features)
+    return dataclasses.replace(plan, staged=chunks > 1 and fits)
