@@ -14,7 +14,7 @@ import mgpu
 from mgpu.tools import bench
 from mgpu.tools.workloads import Case, Workload
 
-EXAMPLE = types.SimpleNamespace(**runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples/07_tile_matmul.py")))
+EXAMPLE = types.SimpleNamespace(**runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples/12_tile_matmul.py")))
 TILE_M, TILE_N, TILE_K, ROWS = EXAMPLE.TILE_M, EXAMPLE.TILE_N, EXAMPLE.TILE_K, EXAMPLE.ROWS
 TILING = (64, 64)
 SHAPES = ((4096, 4096, 4096), (8192, 8192, 1024))

@@ -46,7 +46,7 @@ class ForwardConfig:
 def choose_forward_config(problem: Problem) -> ForwardConfig:
     """Returns the configuration that was measured to be fastest for such a problem."""
     shape = {64: (3, 96, 2, 2), 128: (2, 128, 2, 2), 256: (2, 64, 2, 1)}[problem.head_size]
-    return ForwardConfig(*shape, 1, mgpu.current_target().multiprocessors)
+    return ForwardConfig(*shape, 1, mgpu.current_target().multiprocessors, 1 if problem.head_size == 256 else 2)
 
 
 class _Rings(NamedTuple):
