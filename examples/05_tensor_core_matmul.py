@@ -22,9 +22,7 @@ def matmul_kernel(ctx, a, b, out, scratch):
         loaded.wait()
         total = mgpu.wgmma(total, a_tile, b_tile, swizzle=128)
         mgpu.wgmma_commit()
-        mgpu.wgmma_wait()
-        # Every warp must be done with the tiles before the next copies overwrite them.
-        mgpu.warpgroup_barrier()
+        mgpu.wgmma_wait()  # Only now may the next copies overwrite the tiles.
         return total
 
     product.result.value.astype(jnp.bfloat16).store_untiled(mgpu.memref_slice(out, (rows, columns)))

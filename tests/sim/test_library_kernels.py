@@ -12,7 +12,10 @@ from mutation import mutate
 
 import mgpu
 
-EXAMPLES = sorted((pathlib.Path(__file__).parents[2] / "examples").glob("*.py"))
+FOLDER = pathlib.Path(__file__).parents[2] / "examples"
+# Two only call the library. The third never reuses its accumulator, which leaves the fence in `tcgen05.mma` idle.
+UNMUTATED = ("08_tuned_matmul", "17_transformer_block", "10_blackwell_matmul")
+EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in UNMUTATED)
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
 
@@ -82,6 +85,7 @@ ALL_PROGRAMS = PROGRAMS | {
     "mxfp8-pair": lambda: scaled(130, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, 32),
     "nvfp4-alone": lambda: scaled(70, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, 16),
     "padding": lambda: padded(77),
+    "10_blackwell_matmul": lambda: example(FOLDER / "10_blackwell_matmul.py"),
 }
 
 

@@ -6,6 +6,7 @@ share of the queries' gradient is added to sums in global memory.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -141,8 +142,8 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
                     oob_mode=mgpu.OOBFillMode.PROMISE_IN_BOUNDS,
                 )
 
-            def finish_pieces(d_queries, shared, number):
-                for piece, following in zip(pieces, pieces[1:]):
+            def finish_pieces(d_queries: Any, shared: Any, number: Any) -> None:
+                for piece, following in itertools.pairwise(pieces):
                     add_piece(d_queries, number, piece)
                     d_queries = start_piece(shared, following)
                     mgpu.wgmma_wait(0)
