@@ -108,6 +108,7 @@ from mgpu.runtime.kernels import as_gpu_kernel
 from mgpu.runtime.native import EXPORT_DISABLED_CHECKS
 from mgpu.runtime.pytorch import as_torch_gpu_kernel
 from mgpu.runtime.sharding import partitioned
+from mgpu.runtime.tuning import autotune
 
 # The kernel library uses the names above.
 from mgpu import ops  # isort: skip
@@ -192,6 +193,7 @@ __all__ = [
     "artificial_shared_memory_limit",
     "as_gpu_kernel",
     "as_torch_gpu_kernel",
+    "autotune",
     "await_cp_async",
     "bitcast",
     "bitwidth",

@@ -27,7 +27,7 @@ _OWN_FILE = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")
 
 def cached(inputs: Sequence[str], compute: Callable[[], _Value]) -> _Value:
     """Returns what `compute` gave for these inputs, in any process. JSON must be able to hold it."""
-    share, root = _size_limit() // _FOLDERS, _root()
+    share, root = _size_limit() // _FOLDERS, root_folder()
     if not share or root is None:
         return compute()
     name = hashlib.sha256(json.dumps([_FORMAT_VERSION, *inputs]).encode()).hexdigest()
@@ -51,7 +51,8 @@ def digest(path: Path | str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
-def _root() -> Path | None:
+def root_folder() -> Path | None:
+    """Returns where the cache is, if it can be anywhere."""
     if chosen := os.environ.get("MGPU_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
@@ -88,6 +89,11 @@ def _write(path: Path, value: Any, share: int) -> None:
     path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.parent.mkdir(exist_ok=True)
     _evict(path.parent, share - len(content))
+    replace_file(path, content)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Writes a file so that it appears whole or not at all."""
     descriptor, partial = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".part", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:

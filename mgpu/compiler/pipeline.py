@@ -36,10 +36,13 @@ class _Code:
     target: Target
     llvm: str
     ptx: str
+    _binary: assembler.Binary | None = None
 
-    @functools.cached_property
+    @property
     def binary(self) -> assembler.Binary:
-        return assembler.assemble(self.ptx, self.target)
+        # In Python 3.11, `cached_property` would let only one thread run ptxas at a time.
+        self._binary = self._binary or assembler.assemble(self.ptx, self.target)
+        return self._binary
 
     @functools.cached_property
     def sass(self) -> str:
@@ -125,6 +128,11 @@ class CompiledKernel:
         """The registers, spills and shared memory that the kernel takes."""
         binary = self._assembled()
         return Resources(binary.registers, binary.spill_bytes, self._program.smem_bytes)
+
+    def assemble_quietly(self) -> None:
+        """Runs ptxas, and never issues its warnings: for a kernel that is only being tried out."""
+        self._warned = True
+        self._assembled()
 
     def _assembled(self) -> assembler.Binary:
         binary = self._code.binary

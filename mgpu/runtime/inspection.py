@@ -45,16 +45,17 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> st
 def _traced_calls(fn: Callable[..., Any], args: Any, target: str | None) -> Iterator[TracedKernel]:
     with contextlib.nullcontext() if target is None else devices.target(target):
         # A new function each time: JAX's cache of traces does not see MGPU_TARGET change.
-        return _calls(jax.make_jaxpr(lambda *arguments: fn(*arguments))(*args))
+        return kernels_in(jax.make_jaxpr(lambda *arguments: fn(*arguments))(*args))
 
 
-def _calls(node: Any) -> Iterator[TracedKernel]:
+def kernels_in(node: Any) -> Iterator[TracedKernel]:
+    """Yields the kernel of each call in a jaxpr, at any depth."""
     if isinstance(node, (tuple, list)):
         for item in node:
-            yield from _calls(item)
+            yield from kernels_in(item)
     elif isinstance(node, (core.Jaxpr, core.ClosedJaxpr)):
         for equation in node.eqns:
             if equation.primitive is kernel_p:
                 yield equation.params["kernel"]
             else:
-                yield from _calls(list(equation.params.values()))
+                yield from kernels_in(list(equation.params.values()))

@@ -11,7 +11,6 @@ from small_kernels import X, adder, array, integers, kernel, tma_scaler
 import mgpu
 from mgpu.runtime import payload
 
-pytest.importorskip("flatbuffers")
 STORED = pathlib.Path(__file__).parent / "stored"
 
 
