@@ -90,11 +90,12 @@ def _source_line(ptx: str, line_number: int) -> SourceLine | None:
     return SourceLine(files[before[-1][0]], int(before[-1][1])) if before and before[-1][0] in files else None
 
 
-def disassemble(cubin: bytes) -> str:
-    """Returns a cubin's SASS."""
+def disassemble(cubin: bytes, with_lines: bool = False) -> str:
+    """Returns a cubin's SASS. With lines, a comment names the source line of each stretch."""
+    flags = ["--print-code", "--no-dataflow", *["--print-line-info"] * with_lines]
     with tempfile.TemporaryDirectory(prefix="mgpu-") as folder:
         Path(folder, "kernel.cubin").write_bytes(cubin)
-        run = _run("nvdisasm", ["--print-code", "--no-dataflow", "kernel.cubin"], folder)
+        run = _run("nvdisasm", [*flags, "kernel.cubin"], folder)
     if run.returncode:
         raise toolchain.ToolchainError(
             f"nvdisasm failed: {run.stderr.strip()[-1000:]}. Run `pip install --upgrade nvidia-cuda-nvdisasm`."

@@ -84,6 +84,11 @@ class CompiledKernel:
         return self._program.target.name
 
     @property
+    def program(self) -> Program:
+        """What was compiled: the module, the shape of its launch, and the maps of its memory."""
+        return self._program
+
+    @property
     def digest(self) -> str:
         """A hash of the kernel's code and target."""
         return self._digest

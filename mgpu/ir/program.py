@@ -51,6 +51,15 @@ class Workspace:
 
 
 @dataclasses.dataclass(frozen=True)
+class Allocation:
+    """A piece of a block's shared memory, in bytes, or of its tensor memory, in columns."""
+
+    label: str
+    start: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Inference:
     """What layout inference did to a kernel with tile-level ops: the module that it left, and its account."""
 
@@ -105,6 +114,8 @@ class Program:
     is_cooperative: bool = False
     # What `explain` should say of the kernel, besides its layouts.
     notes: tuple[str, ...] = ()
+    shared_map: tuple[Allocation, ...] = ()
+    tensor_memory_map: tuple[Allocation, ...] = ()
 
     @property
     def function(self) -> Operation:

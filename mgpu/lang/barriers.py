@@ -8,9 +8,10 @@ from typing import Any
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value, ir
 from mgpu.ir.values import getelementptr, memref_ptr
+from mgpu.lang import marks
 from mgpu.lang.clusters import get_cluster_ptr
 from mgpu.lang.control import Variable
-from mgpu.lang.scalars import Scalar, condition, convert, i32
+from mgpu.lang.scalars import Scalar, all_of, convert, i32
 from mgpu.lang.scratch import Arena, ScratchKind
 from mgpu.lang.threads import ThreadSubset, cluster_idx, single_thread, synchronize, vote
 
@@ -114,6 +115,7 @@ class BarrierRef:
         check_count(arrival_count, "The number of arrivals")
         if orders_tensor_core:
             before_thread_sync(sync_threads=predicate is not None, scope=scope)
+        self._mark("arrival", predicate)
         if not can_complete and not self.is_remote:
             self._update("arrive.noComplete", f", {arrival_count}", predicate=predicate)
         elif arrival_count == 1:
@@ -131,6 +133,7 @@ class BarrierRef:
         """Arrives, and announces `tx_count` bytes that the phase must also wait for."""
         if tensor_core_order_scope is not None:
             before_thread_sync(sync_threads=predicate is not None, scope=tensor_core_order_scope)
+        self._mark("copy", predicate)
         self._update("arrive.expect_tx", ", $1", _byte_count(tx_count), predicate=predicate)
 
     def complete_tx(self, tx_count: int | Value, predicate: Value | None = None) -> None:
@@ -138,16 +141,14 @@ class BarrierRef:
         instruction = (
             f"mbarrier.complete_tx.relaxed.{'cluster' if self.is_remote else 'cta'}.{self._space}.b64 [$0], $1;"
         )
-        ptx.emit(instruction, self.get_ptr(), _byte_count(tx_count), predicate=_optional(predicate))
+        ptx.emit(instruction, self.get_ptr(), _byte_count(tx_count), predicate=all_of(predicate))
 
     def wait_parity(self, parity: Value | int, orders_tensor_core: bool = False) -> None:
         """Waits until the phase of that parity has completed. A new barrier counts as just past an odd phase."""
         poll = "try_wait" if targets.has("tma") else "test_wait"
-        ptx.emit(
-            f"{{ .reg .pred done; poll: mbarrier.{poll}.parity.shared::cta.b64 done, [$0], $1; @!done bra poll; }}",
-            self._local_ptr(),
-            i32(parity),
-        )
+        text = f"{{ .reg .pred done; poll: mbarrier.{poll}.parity.shared::cta.b64 done, [$0], $1; @!done bra poll; }}"
+        with marks.waiting("barrier", address := self._local_ptr()):
+            ptx.emit(text, address, i32(parity))
         if orders_tensor_core:
             after_thread_sync()
 
@@ -185,9 +186,13 @@ class BarrierRef:
     def _space(self) -> str:
         return "shared::cluster" if self.is_remote else "shared::cta"
 
+    def _mark(self, means: str, predicate: Value | None) -> None:
+        if not self.is_remote and marks.are_recorded():
+            marks.signal(means, self.get_ptr(), all_of(predicate))
+
     def _update(self, operation: str, suffix: str = "", *operands: Value, predicate: Value | None) -> None:
         instruction = f"mbarrier.{operation}.{self._space}.b64 _, [$0]{suffix};"
-        ptx.emit(instruction, self.get_ptr(), *operands, predicate=_optional(predicate))
+        ptx.emit(instruction, self.get_ptr(), *operands, predicate=all_of(predicate))
 
     def _local_ptr(self) -> Value:
         if self.is_remote:
@@ -198,10 +203,6 @@ class BarrierRef:
         if self.phases is None:
             raise ValueError(f"wait() tracks arrays of up to {_MAX_TRACKED} barriers. Use wait_parity, or two arrays.")
         return self.phases
-
-
-def _optional(predicate: Value | None) -> Value | None:
-    return None if predicate is None else condition(predicate)
 
 
 def _byte_count(count: int | Value) -> Value:

@@ -9,6 +9,7 @@ from typing import Any
 
 from mgpu.ir import types
 from mgpu.ir.bindings import Value
+from mgpu.lang import marks
 from mgpu.lang.barriers import BarrierRef, before_thread_sync, check_array_length, check_count
 from mgpu.lang.clusters import cluster_collective_mask
 from mgpu.lang.scalars import all_of, select
@@ -78,6 +79,8 @@ class CollectiveBarrierRef:
         if self.cluster_mask is None:
             self.barrier.arrive(predicate=all_of(single_thread_predicate(scope), predicate))
             return
+        if marks.are_recorded():
+            marks.signal("cluster arrival", self.get_ptr(), all_of(single_thread_predicate(scope), predicate))
         # Lane i of the scope's first warp signals block i.
         is_peer = ((self.cluster_mask >> lane_idx()) & 1) != 0
         warp = warp_idx() if scope == ThreadSubset.BLOCK else warp_idx() % 4

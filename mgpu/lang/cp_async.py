@@ -8,6 +8,7 @@ from typing import Any
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value
 from mgpu.ir.values import getelementptr
+from mgpu.lang import marks
 from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.array import FragmentedArray, accesses
 from mgpu.lang.array.addressing import View, transformed_view, view_of
@@ -57,7 +58,8 @@ def await_cp_async(allow_groups: int = 0, *, threads: ThreadGroup | None = None)
     if not isinstance(allow_groups, int) or allow_groups < 0:
         raise ValueError(f"allow_groups must be a Python integer, 0 or more, and is {allow_groups}.")
     if targets.has("cp.async"):
-        ptx.emit(f"cp.async.wait_group {allow_groups};")
+        with marks.waiting("cp.async"):
+            ptx.emit(f"cp.async.wait_group {allow_groups};")
     group_barrier(default_group() if threads is None else threads)
 
 
@@ -178,7 +180,8 @@ def _finish(barrier: Any, arrive: bool) -> None:
         return
     check_fits(WARPGROUP)
     # Each thread holds the phase open until its copies land. Only when all do may the counted arrival come.
-    ptx.emit("cp.async.mbarrier.arrive.shared.b64 [$0];", barrier.get_ptr())
+    ptx.emit("cp.async.mbarrier.arrive.shared.b64 [$0];", address := barrier.get_ptr())
     warpgroup_barrier()
     if arrive:
         barrier.arrive(predicate=single_thread_predicate(ThreadSubset.WARPGROUP))
+    marks.signal("copy", address)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from mgpu.ir import ptx
 from mgpu.ir.bindings import Value
+from mgpu.lang import marks
 from mgpu.lang.barriers import check_barrier_offset, check_count, check_single_barrier
 from mgpu.lang.scalars import all_of, i32
 from mgpu.lang.scratch import Arena, ScratchKind
@@ -42,11 +43,13 @@ class CtaBarrierRef:
 
     def arrive(self, *, predicate: Value | None = None) -> None:
         """Arrives without waiting. `predicate` must be the same throughout a warp."""
-        ptx.emit(f"bar.arrive $0, {self.arrival_count};", self.get_barrier_id(), predicate=all_of(predicate))
+        marks.signal("arrival", number := self.get_barrier_id(), all_of(predicate))
+        ptx.emit(f"bar.arrive $0, {self.arrival_count};", number, predicate=all_of(predicate))
 
     def arrive_and_wait(self) -> None:
         """Arrives, and waits for the others."""
-        ptx.emit(f"bar.sync $0, {self.arrival_count};", self.get_barrier_id())
+        with marks.meeting(number := self.get_barrier_id()):
+            ptx.emit(f"bar.sync $0, {self.arrival_count};", number)
 
 
 @dataclasses.dataclass(frozen=True)

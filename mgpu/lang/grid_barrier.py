@@ -9,6 +9,7 @@ from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Value
 from mgpu.ir.program import Program
 from mgpu.ir.values import memref_ptr
+from mgpu.lang import marks
 from mgpu.lang.control import while_loop
 from mgpu.lang.scalars import Scalar, round_up, select
 from mgpu.lang.scratch import Arena, ScratchKind
@@ -34,7 +35,7 @@ class GridBarrierRef:
             return Scalar(ptx.emit(instruction, self.counter, *operands, results=[types.integer(32)])[0])
 
         block_barrier()
-        with single_thread():
+        with marks.waiting("the grid"), single_thread():
             # A round adds 2**31 in all, so the top bit flips when the last block comes, and nothing needs resetting.
             share = select(block_idx() == 0, (1 << 31) - (math.prod(launch_shape().grid) - 1), 1)
             before = read("atom.release.gpu.global.add.u32 $0, [$1], $2;", share)

@@ -13,7 +13,7 @@ from mgpu.ir.bindings import func, ir, make_context
 from mgpu.ir.errors import user_errors
 from mgpu.ir.locations import user_locations
 from mgpu.ir.program import Inference, Program
-from mgpu.lang import dependent_launch, threads
+from mgpu.lang import dependent_launch, profiler, threads
 from mgpu.lang.context import LaunchContext
 from mgpu.lang.grid_barrier import check_resident
 from mgpu.lang.reallocation import launch_registers
@@ -64,12 +64,13 @@ def trace_kernel(
         with tracing(trace), ir.InsertionPoint(block):
             arena = Arena()
             scratch = arena.allocate(spec.scratch)
-            ctx = LaunchContext(module, spec.prof_spec and spec.prof_spec.allocate(arena))
+            ctx = LaunchContext(module, profiler.start(spec.prof_spec, spec.name))
             arena.check_size()
             _start_together(arena, trace)
             _run_body(spec.body, ctx, *refs[0], *refs[1], *refs[2], scratch)
             inference = lower(ctx, arena)
-            if uses_pdl := spec.uses_pdl and dependent_launch.is_supported() and not trace.is_cooperative:
+            must_take_turns = trace.is_cooperative or ctx.profiler is not None  # Its log is written from the start.
+            if uses_pdl := spec.uses_pdl and dependent_launch.is_supported() and not must_take_turns:
                 dependent_launch.ensure_wait()
             trace.emit_exit()
             func.ReturnOp([])
@@ -88,6 +89,8 @@ def trace_kernel(
             uses_pdl,
             is_cooperative=trace.is_cooperative,
             notes=trace.notes,
+            shared_map=tuple(arena.shared_map),
+            tensor_memory_map=tuple(arena.tensor_memory_map),
         )
         if program.is_cooperative:
             check_resident(program)

@@ -13,6 +13,7 @@ import numpy as np
 
 from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value, gpu, ir, memref
+from mgpu.ir.program import Allocation
 from mgpu.ir.targets import traced_target
 from mgpu.lang.addresses import SHARED_ALIGNMENT_BYTES
 from mgpu.lang.scalars import index, round_up
@@ -87,8 +88,10 @@ class Arena:
         # Every kind in the scratch, and a place for what several of them share.
         self.kinds: list[ScratchKind] = []
         self.shared_state: dict[Any, Any] = {}
-        self._buffers: list[tuple[str, int]] = []
-        self._path = ""
+        self.shared_map: list[Allocation] = []
+        self.tensor_memory_map: list[Allocation] = []
+        # Of the kind that is being allocated.
+        self.label = ""
         with current_trace().entry_insertion_point():
             whole = self._shared_type([ir.ShapedType.get_dynamic_size()], types.integer(8))
             self._memory = gpu.dynamic_shared_memory(whole)
@@ -102,14 +105,14 @@ class Arena:
         """Returns `count` elements of shared memory that no union overlaps, aligned to 16 bytes."""
         offset, size = round_up(self.smem_bytes, 16), count * types.bytewidth(element_type)
         self.smem_bytes = offset + size
-        self._buffers.append((label or self._path, size))
+        self.shared_map.append(Allocation(label or self.label, offset, size))
         return self._view(offset, [count], element_type)
 
     def late_array(self, shape: Sequence[int], element_type: Type, label: str) -> Value:
         """Returns one more array, placed after everything else."""
         offset = round_up(self.smem_bytes, SHARED_ALIGNMENT_BYTES)
         self.smem_bytes = offset + math.prod(shape) * types.bytewidth(element_type)
-        self._buffers.append((label, self.smem_bytes - offset))
+        self.shared_map.append(Allocation(label, offset, self.smem_bytes - offset))
         self.check_size()
         return self._view(offset, shape, element_type)
 
@@ -123,8 +126,8 @@ class Arena:
         target, limit = traced_target(), _limit_bytes()
         if self.smem_bytes <= limit:
             return
-        largest = sorted(self._buffers, key=lambda buffer: -buffer[1])
-        lines = [f"  {size:>9,} bytes  {label}" for label, size in largest[:_BUFFERS_LISTED]]
+        largest = sorted(self.shared_map, key=lambda buffer: -buffer.size)
+        lines = [f"  {buffer.size:>9,} bytes  {buffer.label}" for buffer in largest[:_BUFFERS_LISTED]]
         if len(largest) > _BUFFERS_LISTED:
             lines.append(f"  and {len(largest) - _BUFFERS_LISTED} smaller buffers")
         raise ValueError(
@@ -154,7 +157,7 @@ class Arena:
                 # A store of less than a byte updates the word around it.
                 size = round_up(math.prod(array.shape) * bits, 32 if bits < 8 else 8) // 8
                 offset = round_up(end, SHARED_ALIGNMENT_BYTES)
-                self._buffers.append((f"{label}: {array.dtype}{list(array.shape)}", size))
+                self.shared_map.append(Allocation(f"{label}: {array.dtype}{list(array.shape)}", offset, size))
                 placed.append(self._view(offset, array.shape, types.dtype_to_ir_type(array.dtype)))
                 end = offset + size
         return jax.tree.unflatten(structure, placed), end
@@ -163,7 +166,7 @@ class Arena:
         if not isinstance(leaf, _Placed):
             return leaf
         self.own_arrays = leaf.arrays
-        self._path = f"scratch{jax.tree_util.keystr(keys)}: {type(leaf.kind).__name__}"
+        self.label = f"scratch{jax.tree_util.keystr(keys)}: {type(leaf.kind).__name__}"
         return leaf.kind.allocate(self)
 
     def _view(self, offset: int, shape: Sequence[int], element_type: Type) -> Value:

@@ -8,6 +8,7 @@ from typing import Any
 
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value, gpu
+from mgpu.lang import marks
 from mgpu.lang.control import when
 from mgpu.lang.scalars import Scalar, i32, index, minimum, round_up
 from mgpu.lang.trace import current_trace, launch_shape
@@ -150,7 +151,8 @@ def warpgroup_barrier() -> None:
 
 def block_barrier() -> None:
     """Waits for the block's threads, and orders their memory accesses."""
-    ptx.emit("bar.sync 0;")
+    with marks.meeting(0):
+        ptx.emit("bar.sync 0;")
 
 
 def cluster_barrier() -> None:
@@ -159,7 +161,8 @@ def cluster_barrier() -> None:
         block_barrier()
         return
     ptx.emit("barrier.cluster.arrive;")
-    ptx.emit("barrier.cluster.wait;")
+    with marks.waiting("the cluster"):
+        ptx.emit("barrier.cluster.wait;")
 
 
 def synchronize(scope: ThreadSubset) -> None:

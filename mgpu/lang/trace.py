@@ -50,6 +50,7 @@ class KernelTrace:
         self.has_tile_ops = False
         self.is_cooperative = False
         self.awaits_previous_kernel = False
+        self.wait_profiler: Any = None
         self._next_barrier = 1 + shape.warpgroups
         self.notes: tuple[str, ...] = ()
         self._entry_values: dict[Hashable, Any] = {}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.values import bitcast
+from mgpu.lang import marks
 from mgpu.lang.accumulator import WGMMAAccumulator, pin
 from mgpu.lang.array import FragmentedArray
 from mgpu.lang.matrix_descriptors import SharedOperand
@@ -190,4 +191,5 @@ def wgmma_wait(allow_groups: int = 0) -> None:
     targets.require("wgmma", "wgmma_wait")
     if not isinstance(allow_groups, int) or allow_groups < 0:
         raise ValueError(f"allow_groups must be a static count that is not negative, and is {allow_groups!r}.")
-    ptx.emit(f"wgmma.wait_group.sync.aligned {allow_groups};")
+    with marks.waiting("tensor cores"):
+        ptx.emit(f"wgmma.wait_group.sync.aligned {allow_groups};")

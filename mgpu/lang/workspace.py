@@ -9,6 +9,7 @@ import numpy as np
 from mgpu.ir import program, ptx, types
 from mgpu.ir.bindings import Value
 from mgpu.ir.values import getelementptr, memref_ptr
+from mgpu.lang import marks
 from mgpu.lang.control import while_loop
 from mgpu.lang.scalars import Scalar, all_of, i32
 from mgpu.lang.scratch import Arena, ScratchKind, array_shape
@@ -88,12 +89,13 @@ class SemaphoreRef:
             seen = while_loop(lambda count: count < wanted, poll, poll())
             return read(f"atom.{order}.cas.b32 $0, [$1], $2, $3;", seen, seen - wanted) == seen
 
-        with single_thread(scope):
-            if decrement:
-                while_loop(lambda taken: ~taken, try_to_take, False)
-            else:
-                while_loop(lambda count: count < wanted, poll, poll())
-        synchronize(scope)
+        with marks.waiting("a semaphore"):
+            with single_thread(scope):
+                if decrement:
+                    while_loop(lambda taken: ~taken, try_to_take, False)
+                else:
+                    while_loop(lambda count: count < wanted, poll, poll())
+            synchronize(scope)
 
     def _address(self) -> Value:
         if self.count != 1:

@@ -1,7 +1,7 @@
 """What a checked run returns."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mgpu.ir.locations import SourceLine
@@ -59,11 +59,13 @@ class Report:
       outputs: the results under the first schedule. After a fatal finding they are incomplete.
       findings: faults and hazards, in the order found. Empty for a clean run.
       traffic: memory requests by (file, line), under the first schedule.
+      launches: how many kernels ran under the first schedule.
     """
 
     outputs: Any
     findings: tuple[Finding, ...]
     traffic: Mapping[SourceLine, Traffic]
+    launches: int = 1
 
     def __str__(self) -> str:
         count = len(self.findings)
@@ -77,7 +79,7 @@ class Report:
         return "\n".join(lines)
 
 
-def gather(outputs: Any, launches: Mapping[int, Iterable[Mapping[str, Any]]]) -> Report:
+def gather(outputs: Any, launches: Mapping[int, Sequence[Mapping[str, Any]]]) -> Report:
     """Folds the simulator's records of the launches under each seed into one report."""
     findings: dict[tuple[str, frozenset[SourceLine]], Finding] = {}
     traffic: dict[SourceLine, Traffic] = {}
@@ -91,4 +93,4 @@ def gather(outputs: Any, launches: Mapping[int, Iterable[Mapping[str, Any]]]) ->
             for file, number, *counts in record["traffic"] if position == 0 else ():
                 line = SourceLine(file, number)
                 traffic[line] = traffic.get(line, Traffic()) + Traffic(*counts)
-    return Report(outputs, tuple(findings.values()), traffic)
+    return Report(outputs, tuple(findings.values()), traffic, len(next(iter(launches.values()))))

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from mgpu.ir.errors import USER_ERRORS
-from mgpu.tools import demo, spelling
+from mgpu.tools import check, demo, spelling
 from mgpu.tools.bench import command as bench
+from mgpu.tools.timeline import command as timeline
 
 _COMMANDS = {
     "demo": (demo, "run and check a matmul, on the GPU or in the simulator"),
+    "check": (check, "look for races, hangs and bad accesses, in the simulator"),
+    "timeline": (timeline, "show which of a block's warps wait on which"),
     "bench": (bench, "time a kernel against its peer, on a GPU"),
 }
 

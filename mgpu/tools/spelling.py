@@ -2,9 +2,43 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mgpu.ir.targets import TARGETS
+
+_Value = TypeVar("_Value")
 
 _MOST_LISTED = 12
+_GPUS = {
+    "sm_75": "turing t4",
+    "sm_80": "ampere a100 a800 a30",
+    "sm_86": "a10 a10g a40 rtx3090",
+    "sm_89": "ada l4 l40 l40s rtx4090",
+    "sm_90a": "hopper h100 h200 h800 h20 gh200",
+    "sm_100a": "blackwell b100 b200 gb200",
+    "sm_103a": "b300 gb300",
+    "sm_120": "rtx5090",
+}
+_SHORT_DTYPES = {
+    "bf16": "bfloat16",
+    **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
+    **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (4, 8, 16, 32, 64)},
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e8m0": "float8_e8m0fnu",
+    "e2m1": "float4_e2m1fn",
+}
+_DTYPES = {**_SHORT_DTYPES, **{name: name for name in (*_SHORT_DTYPES.values(), "bool")}}
+
+
+def count(text: str) -> int:
+    """Reads a whole number."""
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r} is not a whole number.")
+    return int(text)
 
 
 def positive(text: str) -> int:
@@ -46,3 +80,25 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if meant := nearest(name, names):
         return f"Did you mean {meant}?"
     return f"Choose from {', '.join(names[:_MOST_LISTED])}{', ...' if names[_MOST_LISTED:] else '.'}"
+
+
+def choice(text: str, known: Mapping[str, _Value], what: str) -> _Value:
+    """Looks a name up, whatever its case and punctuation."""
+    for name, value in known.items():
+        if plain(name) == plain(text):
+            return value
+    raise ValueError(f"There is no {what} {text!r}. {suggestion(text, known)}")
+
+
+def target(text: str) -> str:
+    """Reads `sm_90a`, `SM90a`, `sm_90`, `90`, `9.0`, `compute_90`, `hopper` or `h100`."""
+    bare = re.sub(r"^(?:sm|compute)?(\d\d\d?)a?$", r"sm\1", re.sub("^(nvidia|geforce|tesla)+", "", plain(text)))
+    for name in TARGETS:
+        if bare in (plain(name.removesuffix("a")), *_GPUS.get(name, "").split()):
+            return name
+    raise ValueError(f"There is no target {text!r}. {suggestion(bare, [*TARGETS, *' '.join(_GPUS.values()).split()])}")
+
+
+def dtype(text: str) -> np.dtype[Any]:
+    """Reads NumPy's name of a type, or a short one such as `bf16`, `i32`, `u8` or `e4m3`."""
+    return np.dtype(choice(text, _DTYPES, "dtype"))

@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Value, memref
+from mgpu.ir.program import Allocation
 from mgpu.ir.values import memref_ptr
 from mgpu.lang.addresses import is_smem_ref
 from mgpu.lang.barriers import before_thread_sync
@@ -82,7 +85,10 @@ class TMEM(ScratchKind):
         require_tcgen05("TMEM scratch")
         if _Block not in arena.shared_state:
             arena.shared_state[_Block] = _Block(arena, [kind for kind in arena.kinds if isinstance(kind, TMEM)])
-        address = arena.shared_state[_Block].take(self._columns)
+        first = sum(earlier.size for earlier in arena.tensor_memory_map)
+        label = f"{arena.label} {np.dtype(self.dtype)}{list(self.shape)}"
+        arena.tensor_memory_map.append(Allocation(label, first, self._columns))
+        address = arena.shared_state[_Block].address + first
         return TMEMRef(address, self.shape, types.dtype_to_ir_type(self.dtype), self._layout)
 
 
@@ -90,7 +96,7 @@ class _Block:
     """One allocation for all of a kernel's TMEM scratch, so that it is rounded up to a power of two only once."""
 
     def __init__(self, arena: Arena, requests: list[TMEM]) -> None:
-        self._collective, self._taken = requests[0].collective, 0
+        self._collective = requests[0].collective
         self._columns = sum(request._columns for request in requests)
         self._check(requests)
         word = arena.control_words(1, types.integer(32), "the address of tensor memory")
@@ -101,7 +107,7 @@ class _Block:
             tmem_relinquish_alloc_permit(self._collective)
         # Allocation is synchronous, and all later work depends on the address, so this needs no tcgen05 fence.
         block_barrier()
-        self._address = i32(memref.load(word, [index(0)]))
+        self.address = i32(memref.load(word, [index(0)]))
         current_trace().at_exit("tensor memory", self._free)
 
     def _check(self, requests: list[TMEM]) -> None:
@@ -121,13 +127,9 @@ class _Block:
                 f"are {TMEM_MAX_COLS}. Use narrower tiles, or pack narrow types."
             )
 
-    def take(self, columns: int) -> Value:
-        self._taken += columns
-        return self._address + (self._taken - columns)
-
     def _free(self) -> None:
         # The other fence would order only asynchronous work, of which none follows.
         before_thread_sync(sync_threads=False)
         (cluster_barrier if self._collective else block_barrier)()
         with when(warp_idx() == 0):
-            tmem_dealloc(self._address, self._columns, self._collective, exact=False)
+            tmem_dealloc(self.address, self._columns, self._collective, exact=False)

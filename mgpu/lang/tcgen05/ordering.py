@@ -4,6 +4,7 @@ from typing import Any
 
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value
+from mgpu.lang import marks
 from mgpu.lang.barriers import after_thread_sync, before_thread_sync
 from mgpu.lang.scalars import all_of, i32
 from mgpu.lang.threads import cluster_idx
@@ -40,6 +41,7 @@ def commit_arrive(barrier: Any, collective: bool = False, ctx: Any = None, *, pr
         )
     instruction = f"tcgen05.commit.{cta_group(collective, 'commit_arrive')}.mbarrier::arrive::one.shared::cluster"
     pointer = barrier.get_ptr() if hasattr(barrier, "get_ptr") else barrier
+    marks.signal("tensor cores", pointer, all_of(predicate))
     if collective:
         pair = (3 << (i32(cluster_idx()) & ~1)).astype(types.integer(16))
         ptx.emit(f"{instruction}.multicast::cluster.b64 [$0], $1;", pointer, pair, predicate=all_of(predicate))

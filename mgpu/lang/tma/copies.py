@@ -8,7 +8,7 @@ from typing import Any
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value
 from mgpu.ir.values import getelementptr, memref_ptr
-from mgpu.lang import scalars
+from mgpu.lang import marks, scalars
 from mgpu.lang.addresses import element_bits, is_smem_ref, known_alignment
 from mgpu.lang.barriers import BarrierRef
 from mgpu.lang.clusters import cluster_collective_mask, get_cluster_ptr
@@ -227,4 +227,5 @@ def await_stores(allow_groups: int, read_only: bool) -> None:
     """Waits until at most `allow_groups` of the thread's groups of stores are unfinished."""
     if not isinstance(allow_groups, int) or allow_groups < 0:
         raise ValueError(f"allow_groups must be a static count that is not negative, and is {allow_groups!r}.")
-    ptx.emit(f"cp.async.bulk.wait_group{'.read' if read_only else ''} {allow_groups};")
+    with marks.waiting("TMA stores"):
+        ptx.emit(f"cp.async.bulk.wait_group{'.read' if read_only else ''} {allow_groups};")

@@ -1,0 +1,114 @@
+"""A call of the user's function, put together from the command line."""
+
+import argparse
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from mgpu.runtime import devices
+from mgpu.tools import spelling
+from mgpu.tools.subject import arguments, loading
+
+_Kernel = TypeVar("_Kernel")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`function(*arrays)` makes the call. An array may be a ShapeDtypeStruct."""
+
+    name: str
+    function: Callable[..., Any]
+    arrays: list[Any]
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Reports a failure inside the block as one of this call."""
+        return loading.users_code(f"Calling {self}")
+
+    def inputs(self, options: argparse.Namespace) -> list[Any]:
+        """Returns arrays to run on: the script's own where it gave some, and otherwise random ones."""
+        return arguments.generated(self.arrays, options.seed, options.max_int)
+
+    def require_kernels(self, count: int) -> None:
+        """Refuses a call that reached no kernel."""
+        if not count:
+            raise ValueError(f"{self} calls no mgpu kernel. If it returns one, give that a name and name it here.")
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{x.dtype}{list(x.shape)}' for x in self.arrays)})"
+
+
+def add_arguments(parser: argparse.ArgumentParser, runs: bool) -> None:
+    """Adds what names a call, and for a command that `runs` it, what chooses its inputs."""
+    parser.add_argument("subject", metavar="FILE.py:NAME", help="a kernel, or a JAX function that calls kernels")
+    parser.add_argument(
+        "--args",
+        type=arguments.parse,
+        nargs="+",
+        action="extend",
+        metavar="ARG",
+        help="arrays and keywords, as in bf16:64x32 i32:64 axis=1 (default: a kernel's own shapes, "
+        "or those of the first call in the file's __main__ block)",
+    )
+    parser.add_argument("--target", type=spelling.target, help="such as sm_90a or h100 (default: the GPU's, or sm_90a)")
+    if runs:
+        parser.add_argument("--seed", type=spelling.count, default=0, help="of the random inputs (default: 0)")
+        text = "the largest random integer; they may be indices (default: 1)"
+        parser.add_argument("--max-int", type=spelling.count, default=1, metavar="N", help=text)
+
+
+def add_kernel_option(parser: argparse.ArgumentParser) -> None:
+    """Adds the choice among a call's kernels."""
+    parser.add_argument("--kernel", type=spelling.positive, metavar="N", help="only the call's Nth kernel, from 1")
+
+
+def chosen_kernels(kernels: Sequence[_Kernel], options: argparse.Namespace) -> Sequence[_Kernel]:
+    """Returns the kernel that `--kernel` names, or all."""
+    if options.kernel and options.kernel > len(kernels):
+        raise ValueError(f"There is no kernel {options.kernel}: this call has {len(kernels)}.")
+    return kernels[options.kernel - 1 : options.kernel] if options.kernel else kernels
+
+
+def _needs_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def _arguments(subject: loading.Found, given: list[tuple[str | None, Any]] | None) -> tuple[Any, dict[str, Any]]:
+    if given:
+        return [value for name, value in given if name is None], {name: value for name, value in given if name}
+    if hasattr(subject.function, "argument_shapes"):
+        return subject.function.argument_shapes, {}
+    if first := loading.first_call(subject):
+        return first
+    if _needs_arguments(subject.function):
+        raise ValueError(f"{subject.name} needs arguments. Give them, as in `--args bf16:256x128 bf16:128x64 axis=1`.")
+    return (), {}
+
+
+def _call(subject: loading.Found, given: list[tuple[str | None, Any]] | None) -> Call:
+    leaves, tree = jax.tree.flatten(_arguments(subject, given))
+    # A script may make its first call under jit or grad, and so with tracers.
+    leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x for x in leaves]
+    is_array = [isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct)) for x in leaves]
+
+    def function(*arrays: Any) -> Any:
+        unused = iter(arrays)
+        args, kwargs = jax.tree.unflatten(tree, [next(unused) if is_array[i] else x for i, x in enumerate(leaves)])
+        return subject.function(*args, **kwargs)
+
+    return Call(subject.name, function, [x for i, x in enumerate(leaves) if is_array[i]])
+
+
+@contextlib.contextmanager
+def opened(options: argparse.Namespace) -> Iterator[Call]:
+    """Yields the call that the options name, with their target in force."""
+    with devices.target(options.target or devices.current_target().name), loading.found(options.subject) as subject:
+        yield _call(subject, options.args)

@@ -1,0 +1,1 @@
+"""`mgpu timeline`: which of a block's roles waits on which."""
