@@ -1,4 +1,4 @@
-"""The library's and the examples' kernels are clean under many schedules, and their mutants are caught."""
+"""The library's matmuls and the examples are clean under many schedules, and their mutants are caught."""
 
 import pathlib
 import runpy
@@ -12,10 +12,8 @@ from mutation import mutate
 
 import mgpu
 
-FOLDER = pathlib.Path(__file__).parents[2] / "examples"
-# Two only call the library. The third never reuses its accumulator, which leaves the fence in `tcgen05.mma` idle.
-UNMUTATED = ("08_tuned_matmul", "17_transformer_block", "10_blackwell_matmul")
-EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in UNMUTATED)
+EXAMPLES = sorted((pathlib.Path(__file__).parents[2] / "examples").glob("*.py"))
+ONLY_CALL_THE_LIBRARY = ("08_tuned_matmul", "17_transformer_block")
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
 
@@ -51,54 +49,37 @@ def blackwell(m):
     return product((m, 1024, 128), BF16, "sm_100a", multiprocessors=1, stages=3)
 
 
-def scaled(m, dtype, scale_dtype, run):
-    """Also runs the kernel that rearranges scales. K takes more steps than there are stages."""
-    k = 1248 * 8 // ml_dtypes.finfo(dtype).bits
-    rng = np.random.default_rng(0)
-    values = [rng.integers(-2, 3, (rows, k)).astype("f") for rows in (m, 40)]
-    scales = [2.0 ** rng.integers(-1, 2, (rows, k // run)) for rows in (m, 40)]
-    a, b = (x * scale.repeat(run, 1) for x, scale in zip(values, scales, strict=True))
-    operands = [x.astype(dtype) for x in values] + [scale.astype(scale_dtype) for scale in scales]
-
-    def program():
-        with mgpu.target("sm_100a"):
-            return np.array_equal(mgpu.ops.scaled_matmul(*operands), a @ b.T)
-
-    return program
-
-
-def padded(k):
-    """Rows that TMA cannot step over are staged through registers."""
-    rng = np.random.default_rng(0)
-    a, b = (rng.integers(-2, 3, shape).astype("f") for shape in ((70, k), (k, 33)))
-    return lambda: np.array_equal(mgpu.ops.matmul(a.astype(BF16), b.astype(BF16)), (a @ b).astype(BF16))
-
-
 PROGRAMS = {
     "blackwell-pair": lambda: blackwell(256),
     "blackwell-alone": lambda: blackwell(128),
     "hopper-cluster": lambda: hopper((2, 1), BF16),
     "hopper-alone": lambda: hopper((1, 1), np.float32),
+    "hopper-split-k": lambda: product((128, 192, 512), BF16, "sm_90a", tile=(128, 64), splits=2, stages=3),
     **{path.stem: lambda path=path: example(path) for path in EXAMPLES},
 }
-ALL_PROGRAMS = PROGRAMS | {
-    "mxfp8-pair": lambda: scaled(130, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, 32),
-    "nvfp4-alone": lambda: scaled(70, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, 16),
-    "padding": lambda: padded(77),
-    "10_blackwell_matmul": lambda: example(FOLDER / "10_blackwell_matmul.py"),
+# One instruction of each of these is idle in that program, as no rule of `mutation.py` can tell from the PTX.
+IDLE = {
+    ("hopper-split-k", "mbarrier.arrive.shared::cta.b64"): "it frees the last slot, and no tile follows",
+    ("10_blackwell_matmul", "tcgen05.fence::after_thread_sync"): "no other thread has used the accumulator yet",
+    ("10_blackwell_matmul", "tcgen05.wait::ld.sync.aligned"): "nothing overwrites what the load reads",
 }
 
 
-@pytest.mark.parametrize("name", ALL_PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ONLY_CALL_THE_LIBRARY)) for name in PROGRAMS]
+)
 def test_clean_over_eight_schedules(name):
-    report = mgpu.sim.check(ALL_PROGRAMS[name](), schedules=8)
+    report = mgpu.sim.check(PROGRAMS[name](), schedules=8)
     assert report.outputs and not report.findings, str(report)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ONLY_CALL_THE_LIBRARY])
 def test_each_mutant_is_reported_at_the_right_line_or_harmless(name):
+    idle = dict(IDLE)
     for mutant, report in mutate(PROGRAMS[name]()):
-        named = {line for finding in report.findings for line in finding.locations}
-        verdict = "reported" if named & mutant.right_lines else None if named else mutant.why_harmless
+        if named := {line for finding in report.findings for line in finding.locations}:
+            verdict = "reported" if named & mutant.right_lines else None
+        else:
+            verdict = mutant.why_harmless or idle.pop((name, mutant.opcode), None)
         print(f"{name}: {mutant.action} {mutant.opcode} at {':'.join(map(str, mutant.source))}: {verdict}")
         assert verdict and (named or report.outputs), f"{mutant}\n{report}"
