@@ -1,9 +1,9 @@
 """Host and GPU memory over 100,000 launches, and over 1,000 distinct kernels that are compiled, run and dropped."""
 
-import ctypes
 import gc
 import os
 import pathlib
+import subprocess
 import sys
 
 import jax
@@ -28,18 +28,21 @@ def adder(amount):
     return mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), X, X, (X, mgpu.Barrier(1), mgpu.Workspace((4,), np.int32)))
 
 
+def own_gpu_bytes():
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
+    if not (own := [int(mebibytes) for pid, mebibytes in rows if int(pid) == os.getpid()]):
+        sys.exit("nvidia-smi does not list this process. In a container, share the host's process ids.")
+    return sum(own) << 20
+
+
 def megabytes():
-    """Returns the process's resident memory and, by the driver's count, what all processes use of the GPU."""
+    """Returns the process's resident memory and its share of the GPU's."""
     gc.collect()
     pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
     used = {"host": pages * os.sysconf("SC_PAGE_SIZE")}
     if jax.default_backend() == "gpu":
-        driver, context, free, total = ctypes.CDLL("libcuda.so.1"), *(ctypes.c_uint64() for _ in range(3))
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-        driver.cuCtxSetCurrent(context)
-        if driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
-            sys.exit("The driver does not report its memory.")
-        used |= {"GPU": total.value - free.value, "XLA's buffers": jax.devices()[0].memory_stats()["bytes_in_use"]}
+        used |= {"GPU": own_gpu_bytes(), "XLA's buffers": jax.devices()[0].memory_stats()["bytes_in_use"]}
     return {name: size / 1e6 for name, size in used.items()}
 
 
