@@ -1,5 +1,6 @@
 """The user's source line: on every op that a body builds, and behind every error."""
 
+import concurrent
 import contextlib
 import functools
 import os
@@ -19,7 +20,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = _PACKAGE + "ops" + os.sep
 _MACHINERY = (
     _PACKAGE,
-    *(module.__path__[0] + os.sep for module in (jax, jaxlib, np)),
+    *(module.__path__[0] + os.sep for module in (jax, jaxlib, np, concurrent)),
     contextlib.__file__,
     functools.__file__,
 )

@@ -87,7 +87,7 @@ def test_when_nothing_works_the_error_says_why_and_nothing_is_remembered(folder)
     def misshapen(x, *, config):
         return x[:config] if config == 1 else double(x, config=config)
 
-    with pytest.raises(ValueError, match=r"(?s)test_autotune.py:\d+: None of the 2 .*shared memory.*float32\[1\]"):
+    with pytest.raises(ValueError, match=r"(?s)test_autotune.py:\d+: No configuration .*shared memory.*float32\[1\]"):
         mgpu.autotune(misshapen, configs=["too large", 1], reference=lambda x: 2 * x)(X)
     assert [json.loads(path.read_text())["trials"] for path in folder.glob("*.json")] == [[]]
 
@@ -163,6 +163,23 @@ def test_pytrees_and_keywords_under_vmap_and_shard_map(tried):
     assert tried == [128]
 
 
+def test_the_librarys_matmul_with_traced_scales(tried):
+    ops, a = mgpu.ops, np.ones((64, 64), jnp.float8_e4m3fn)
+    tuned = mgpu.autotune(ops.matmul, configs=lambda *x, **y: ops.matmul_configs(*x, **y)[1:2], reference=ops.matmul)
+    assert_array_equal(jax.jit(lambda scale: tuned(a, a, a_scale=scale))(X[:64, None])[:, 0], 64 * X[:64])
+    assert len(tried) == 1
+
+
+def test_what_tracing_hides_is_asked_for_at_the_users_line(tried):
+    def closure(weight):
+        return mgpu.autotune(lambda x, config: x * weight, configs=[1], reference=lambda x: x * weight)(X)
+
+    with pytest.raises(TypeError, match=r"test_autotune.py:\d+: .* closes over a traced array"):
+        jax.jit(closure)(X)
+    with pytest.raises(TypeError, match=r"test_autotune.py:\d+: .* needs values for the argument of int32\[2\]"):
+        jax.jit(mgpu.autotune(lambda x, config: x, configs=[1], reference=lambda x: x))(np.int32([1, 0]))
+
+
 def test_the_fastest_wins_a_final_in_which_a_rare_error_still_counts(tried, monkeypatch):
     times = {"cold": [1.0, *[1.2] * 9], "flaky": [0.99, 0.9, None], "steady": [1.05] * 10, "slow": [2.0]}
 
@@ -205,8 +222,6 @@ def test_samples_are_random_but_for_indices():
     assert all(np.ptp(x.astype(np.float32)) > 0 for x in drawn)
     call, arrays = Call.of((array(2, dtype=np.int32),), {})
     assert call.samples(arrays, lambda shape: indices)[0].tolist() == [3, 1]
-    with pytest.raises(TypeError, match=r"needs values for the argument of int32\[2\]"):
-        call.samples(arrays, None)
     with pytest.raises(TypeError, match=r"must return arrays of \(int32\[2\]\)"):
         call.samples(arrays, lambda shape: X)
 

@@ -41,12 +41,18 @@ class Autotuned:
             with errors.user_errors():
                 if "config" in call.kwargs:
                     raise TypeError("autotune chooses `config`. To choose it yourself, call the untuned function.")
-                configs = self._configs
-                if not (configs := tuple(call.bind(configs)(*call.shapes) if callable(configs) else configs)):
+                if not (configs := self._configs_for(call)):
                     raise ValueError(f"`configs` is empty for {call}. Give autotune at least one.")
                 tuning = Search(self._fn, configs, call, self._options).run(arrays)
             winner = self._winners[call] = tuning, jax.jit(call.bind(self._fn, config=tuning.config))
         return winner
+
+    def _configs_for(self, call: Call) -> tuple[Any, ...]:
+        if not callable(self._configs):
+            return self._configs
+        lister, listed = call.bind(self._configs), list[Any]()
+        jax.eval_shape(lambda *arrays: listed.extend(lister(*arrays)), *call.shapes)
+        return tuple(listed)
 
 
 def autotune(
@@ -66,9 +72,9 @@ def autotune(
 
     Args:
       fn: a JAX function that takes the keyword `config`.
-      configs: the values to try, or a function that returns them. It gets the arguments, with ShapeDtypeStructs.
+      configs: the values to try, or a function that returns them. It gets the arguments, traced.
       reference: a JAX function of the same arguments that gives the right result.
-      inputs: gets the arguments as `configs` does, and returns the arrays to tune on. By default they are random.
+      inputs: gets the arguments with ShapeDtypeStructs, and returns the arrays to tune on, in place of random ones.
       tolerance: the error allowed in a float, relative to its size plus the mean size. The default follows its type.
       timeout: the seconds after which one run counts as hung: 10 on a GPU and 600 in the simulator by default.
       progress: whether to print each verdict to standard error.

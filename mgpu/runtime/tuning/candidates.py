@@ -60,7 +60,9 @@ class Builder:
 
         jitted = jax.jit(flat)
         with self._tracing:
-            jaxpr = jitted.trace(*self._call.shapes).jaxpr
+            jaxpr = jax.make_jaxpr(jitted)(*self._call.shapes)
+            if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
+                raise TypeError("A tuned function or its reference closes over a traced array. Pass it as an argument.")
             parts = [stable_text(str(jaxpr))]
             for kernel in inspection.kernels_in(jaxpr):
                 parts += [str(kernel.program.module), str(encode_launch(kernel.program, kernel.buffers).tolist())]
@@ -68,7 +70,7 @@ class Builder:
 
     def _export(self, candidate: Candidate) -> bytes:
         shapes = self._call.shapes
-        for kernel in inspection.kernels_in(candidate.flat.trace(*shapes).jaxpr):
+        for kernel in inspection.kernels_in(jax.make_jaxpr(candidate.flat)(*shapes)):
             kernel.compiled().assemble_quietly()
         export = functools.partial(jax.export.export, disabled_checks=native.EXPORT_DISABLED_CHECKS)
         return bytes(export(candidate.flat, platforms=["cuda" if self._call.gpu else "cpu"])(*shapes).serialize())

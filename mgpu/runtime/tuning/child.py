@@ -49,6 +49,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
+                start_new_session=True,  # Ctrl-C is for the parent, or it would count against a candidate.
             )
             ours.setblocking(True)
             self._connection = Connection(ours.detach())

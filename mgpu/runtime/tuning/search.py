@@ -94,7 +94,7 @@ class Search:
 
     def _fill(self, record: Record, reference: Future[Candidate], arrays: Sequence[Any]) -> None:
         call, options, count = self._call, self._options, len(self._configs)
-        self._say(f"{_name(self._fn)}{call} on the {self._device}, in {count} configurations")
+        self._say(f"{_name(self._fn)}{call} on the {self._device}")
         record.winner = None
         record.trials = {index: row for index, row in record.trials.items() if self._is_current(record, index)}
         if record.trials:
@@ -153,7 +153,7 @@ class Search:
         record.trials = {}  # The cause may pass, as a full GPU does.
         record.save()
         raise ValueError(
-            "\n".join([f"None of the {len(self._configs)} configurations of {_name(self._fn)} works:", *lines])
+            "\n".join([f"No configuration of {_name(self._fn)} works, of {len(self._configs)} tried:", *lines])
         ) from self._trace(0).exception()
 
 
