@@ -51,7 +51,7 @@ from mgpu.lang.refs import (
     memref_unsqueeze,
 )
 from mgpu.lang.ring import Ring, RingRef, Slot
-from mgpu.lang.scalars import Scalar, c, ceil_div, maximum, minimum, select
+from mgpu.lang.scalars import Scalar, c, maximum, minimum, select
 from mgpu.lang.scratch import Union, artificial_shared_memory_limit
 from mgpu.lang.spec import LoweringSemantics
 from mgpu.lang.tcgen05.allocation import TMEM
@@ -102,6 +102,7 @@ from mgpu.layouts import (
     WGStridedFragLayout,
     tmem_native_layout,
 )
+from mgpu.layouts.arithmetic import ceil_div
 from mgpu.runtime.devices import current_target, target
 from mgpu.runtime.inspection import compile, explain
 from mgpu.runtime.kernels import as_gpu_kernel

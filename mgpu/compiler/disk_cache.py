@@ -27,7 +27,7 @@ _OWN_FILE = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")
 
 def cached(inputs: Sequence[str], compute: Callable[[], _Value]) -> _Value:
     """Returns what `compute` gave for these inputs, in any process. JSON must be able to hold it."""
-    share, root = _size_limit() // _FOLDERS, root_folder()
+    share, root = size_limit() // _FOLDERS, root_folder()
     if not share or root is None:
         return compute()
     name = hashlib.sha256(json.dumps([_FORMAT_VERSION, *inputs]).encode()).hexdigest()
@@ -59,7 +59,8 @@ def root_folder() -> Path | None:
     return base / "mgpu" if base.is_absolute() else None  # Some accounts have no home.
 
 
-def _size_limit() -> int:
+def size_limit() -> int:
+    """Returns the most bytes that the cache keeps."""
     text = os.environ.get("MGPU_CACHE_SIZE") or str(_DEFAULT_BYTES)
     if not text.isdecimal():
         raise ValueError(f"MGPU_CACHE_SIZE must be a number of bytes, or 0 for no cache, and is {text!r}.")

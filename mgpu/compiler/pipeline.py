@@ -11,10 +11,9 @@ import warnings
 from mgpu.compiler import assembler, codegen
 from mgpu.compiler.translate import translate
 from mgpu.ir.program import Program
-from mgpu.ir.targets import Target
+from mgpu.ir.targets import REGISTER_FILE, Target
 
 _CACHED_KERNELS = 128
-_REGISTER_FILE = 65536
 _MOST_REGISTERS = 255
 # More than ptxas needs beside an instruction's own operands.
 _REGISTER_HEADROOM = 40
@@ -151,6 +150,6 @@ class CompiledKernel:
         """Raises what ptxas would for too many registers. Unless `always`, it runs only where that could happen."""
         # ptxas spills whatever else does not fit, but it cannot split one instruction's operands.
         threads = math.ceil(math.prod(self._program.block) / 128) * 128
-        budget = self._program.launch_registers or min(_MOST_REGISTERS, _REGISTER_FILE // threads)
+        budget = self._program.launch_registers or min(_MOST_REGISTERS, REGISTER_FILE // threads)
         if always or self._widest_instruction + _REGISTER_HEADROOM > budget:
             self._assembled()

@@ -1,13 +1,12 @@
 """The layouts that inference considers for each shape, and what converting between them costs."""
 
-from collections.abc import Sequence
-
 from mgpu.ir import types
 from mgpu.ir.bindings import Type
 from mgpu.lang.array.addressing import load_matrices, store_matrices
-from mgpu.layouts import FragmentedLayout, Layout, Scratch, TiledLayout, coalesced_layout, named, plan_convert
+from mgpu.layouts import FragmentedLayout, Layout, Scratch, TiledLayout, coalesced_layout, plan_convert
 from mgpu.layouts.convert import ConvertPlan
 from mgpu.layouts.digits import Shape
+from mgpu.layouts.naming import fits
 
 _MOST_CANDIDATES = 8
 
@@ -64,26 +63,3 @@ class Candidates:
     def conversion(self, source: Layout, target: Layout, bits: int, what: str = "This conversion") -> ConvertPlan:
         """Plans a conversion, or raises ValueError if there is none or no shared memory left for it."""
         return plan_convert(source, target, bits, self.scratch(source.size * max(bits, 8) // 8), what)
-
-
-def describe(layout: Layout) -> str:
-    """Names a layout for people."""
-    if layout.is_uniform:
-        return "splat"
-    for name, spelling in vars(named).items():
-        if isinstance(spelling, TiledLayout) and fits(spelling, layout.shape) and spelling.bind(layout.shape) == layout:
-            return name
-    axes = dict.fromkeys(digit.axis for digit in layout.digits)
-    parts = (
-        f"{axis.value}s "
-        + " ".join(f"{d.size}×{d.stride}" if d.stride else f"{d.size} copies" for d in layout.along(axis))
-        for axis in axes
-    )
-    return f"({'; '.join(parts)})"
-
-
-def fits(spelling: TiledLayout, shape: Sequence[int]) -> bool:
-    """Returns whether a layout divides a shape, and speaks of its last two dimensions if it has two."""
-    tile = spelling.base_tile_shape
-    pairs = zip(reversed(tile), reversed(shape), strict=False)
-    return min(2, len(shape)) <= len(tile) <= len(shape) and all(size % step == 0 for step, size in pairs)

@@ -19,11 +19,11 @@ from mgpu.lang.barriers import BarrierRef
 from mgpu.lang.context import LaunchContext
 from mgpu.lang.kernel import KernelSpec, LoweringSemantics, trace_kernel
 from mgpu.lang.refs import memref_slice
-from mgpu.lang.scalars import round_up
 from mgpu.lang.scratch import Arena, Union
 from mgpu.lang.tcgen05.allocation import TMEM
 from mgpu.lang.threads import warpgroup_idx
 from mgpu.lang.trace import current_trace, launch_shape
+from mgpu.layouts.arithmetic import round_up
 
 
 def trace(spec: KernelSpec, target: Target) -> Program:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mgpu.dialect import mixing, solver, tiles
-from mgpu.dialect.candidates import Candidates, describe, travel_bits
+from mgpu.dialect.candidates import Candidates, travel_bits
 from mgpu.dialect.conflicts import Constraint, Variable
 from mgpu.dialect.problem import Problem
 from mgpu.dialect.rules import rule_for
@@ -19,6 +19,7 @@ from mgpu.dialect.tiles import Use, errors_at
 from mgpu.ir import locations
 from mgpu.ir.bindings import Operation
 from mgpu.layouts import Layout, WGSplatFragLayout
+from mgpu.layouts.naming import describe
 
 _TRIPS_PER_LOOP = 8
 _SPREADING_ROUNDS = 4

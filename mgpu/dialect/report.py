@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mgpu.dialect import buffers, tiles
 from mgpu.dialect.attributes import to_layout_attr
-from mgpu.dialect.candidates import describe, travel_bits
+from mgpu.dialect.candidates import travel_bits
 from mgpu.dialect.problem import Problem
 from mgpu.dialect.register_costs import CARRY
 from mgpu.dialect.rules.rule import Site, Way
@@ -16,6 +16,7 @@ from mgpu.ir import locations
 from mgpu.ir.bindings import Operation, ir
 from mgpu.layouts import Layout
 from mgpu.layouts.convert import ConvertPlan
+from mgpu.layouts.naming import describe
 from mgpu.layouts.staging import Staging
 
 

@@ -114,6 +114,8 @@ class Program:
     is_cooperative: bool = False
     # What `explain` should say of the kernel, besides its layouts.
     notes: tuple[str, ...] = ()
+    # The user's name for it, which `entry` is made from.
+    name: str = ""
     shared_map: tuple[Allocation, ...] = ()
     tensor_memory_map: tuple[Allocation, ...] = ()
 

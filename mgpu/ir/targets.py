@@ -4,6 +4,9 @@ import dataclasses
 
 from mgpu.ir.traced_setting import TracedSetting
 
+# The 32-bit registers of a multiprocessor, on every target.
+REGISTER_FILE = 65536
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:

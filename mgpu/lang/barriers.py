@@ -1,5 +1,6 @@
 """Barriers in shared memory (mbarriers), on which threads and asynchronous copies arrive."""
 
+import contextlib
 import dataclasses
 import numbers
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from mgpu.ir.bindings import Value, ir
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang import marks
 from mgpu.lang.clusters import get_cluster_ptr
-from mgpu.lang.control import Variable
+from mgpu.lang.control import Variable, when
 from mgpu.lang.scalars import Scalar, all_of, convert, i32
 from mgpu.lang.scratch import Arena, ScratchKind
 from mgpu.lang.threads import ThreadSubset, cluster_idx, single_thread, synchronize, vote
@@ -147,8 +148,11 @@ class BarrierRef:
         """Waits until the phase of that parity has completed. A new barrier counts as just past an odd phase."""
         poll = "try_wait" if targets.has("tma") else "test_wait"
         text = f"{{ .reg .pred done; poll: mbarrier.{poll}.parity.shared::cta.b64 done, [$0], $1; @!done bra poll; }}"
-        with marks.waiting("barrier", address := self._local_ptr()):
-            ptx.emit(text, address, i32(parity))
+        address, parity = self._local_ptr(), i32(parity)
+        # A profile leaves out the waits that find their barrier open.
+        with when(~self._is_past(parity)) if marks.are_recorded() else contextlib.nullcontext():
+            with marks.waiting("barrier", address):
+                ptx.emit(text, address, parity)
         if orders_tensor_core:
             after_thread_sync()
 
@@ -163,8 +167,7 @@ class BarrierRef:
         self, parity: Value | int, orders_tensor_core: bool = False, scope: ThreadSubset = ThreadSubset.WARPGROUP
     ) -> Scalar:
         """Returns, without waiting, whether all the threads of `scope` saw the phase of that parity complete."""
-        instruction = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
-        (done,) = ptx.emit(instruction, self._local_ptr(), i32(parity), results=[types.integer(1)])
+        done = self._is_past(parity)
         if orders_tensor_core:
             after_thread_sync()
         return vote(done, scope)
@@ -185,6 +188,10 @@ class BarrierRef:
     @property
     def _space(self) -> str:
         return "shared::cluster" if self.is_remote else "shared::cta"
+
+    def _is_past(self, parity: Value | int) -> Scalar:
+        instruction = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
+        return Scalar(ptx.emit(instruction, self._local_ptr(), i32(parity), results=[types.integer(1)])[0])
 
     def _mark(self, means: str, predicate: Value | None) -> None:
         if not self.is_remote and marks.are_recorded():

@@ -5,21 +5,17 @@ import math
 
 import numpy as np
 
-from mgpu.ir import ptx, types
+from mgpu.ir import occupancy, ptx, types
 from mgpu.ir.bindings import Value
 from mgpu.ir.program import Program
 from mgpu.ir.values import memref_ptr
 from mgpu.lang import marks
 from mgpu.lang.control import while_loop
-from mgpu.lang.scalars import Scalar, round_up, select
+from mgpu.lang.scalars import Scalar, select
 from mgpu.lang.scratch import Arena, ScratchKind
-from mgpu.lang.threads import WARP_SIZE, block_barrier, block_idx, single_thread
+from mgpu.lang.threads import block_barrier, block_idx, single_thread
 from mgpu.lang.trace import current_trace, launch_shape
 from mgpu.lang.workspace import Workspace
-
-_REGISTER_FILE = 65536
-_REGISTER_BANKS, _REGISTERS_AT_A_TIME = 4, 8
-_SHARED_BYTES_AT_A_TIME = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,19 +48,11 @@ class GridBarrier(ScratchKind):
         return GridBarrierRef(memref_ptr(Workspace((1,), np.int32).allocate(arena)))
 
 
-def check_resident(program: Program, registers: int = _REGISTERS_AT_A_TIME) -> None:
+def check_resident(program: Program, registers: int | None = None) -> None:
     """Refuses a cooperative launch whose blocks cannot all run at once. `registers` are each thread's, if known."""
-    target, warps = program.target, -(-math.prod(program.block) // WARP_SIZE)
-    reserved = 1024 if target.capability >= (8, 0) else 0  # The driver's, in each block.
-    shared = round_up(program.smem_bytes + reserved, _SHARED_BYTES_AT_A_TIME)
-    warps_in_a_bank = _REGISTER_FILE // _REGISTER_BANKS // (round_up(registers, _REGISTERS_AT_A_TIME) * WARP_SIZE)
-    fitting, limit = min(
-        (target.resident_blocks, "the limit on blocks"),
-        (target.resident_threads // WARP_SIZE // warps, "their threads"),
-        ((target.shared_memory_bytes + reserved) // max(shared, 1), "their shared memory"),
-        (warps_in_a_bank * _REGISTER_BANKS // warps, f"their {registers} registers a thread"),
-        key=lambda entry: entry[0],
-    )
+    target = program.target
+    resource, fitting = min(occupancy.block_limits(program, registers).items(), key=lambda limit: limit[1])
+    limit = f"their {registers} registers a thread" if resource == "registers" else resource
     if (blocks := math.prod(program.grid)) > fitting * target.multiprocessors:
         raise ValueError(
             f"A GridBarrier needs all {blocks:,} blocks to run at once, but {target.name} holds "

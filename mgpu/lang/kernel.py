@@ -89,6 +89,7 @@ def trace_kernel(
             uses_pdl,
             is_cooperative=trace.is_cooperative,
             notes=trace.notes,
+            name=spec.name,
             shared_map=tuple(arena.shared_map),
             tensor_memory_map=tuple(arena.tensor_memory_map),
         )

@@ -16,7 +16,7 @@ from mgpu.ir.program import Workspace
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang import intrinsics, timeline
 from mgpu.lang.control import Variable, when
-from mgpu.lang.scalars import Scalar, all_of, ceil_div, i32, index
+from mgpu.lang.scalars import Scalar, all_of, i32, index
 from mgpu.lang.threads import (
     WARP_SIZE,
     WARPGROUP_SIZE,
@@ -28,6 +28,7 @@ from mgpu.lang.threads import (
 )
 from mgpu.lang.timeline import Site
 from mgpu.lang.trace import current_trace, launch_shape
+from mgpu.layouts.arithmetic import ceil_div
 
 _MOST_LOG_WORDS = 1 << 28
 
@@ -168,4 +169,4 @@ def _barrier_key(barrier: Any) -> Scalar:
         return i32(0)
     if isinstance(getattr(barrier, "type", None), llvm.PointerType):
         return Scalar(llvm.ptrtoint(types.integer(32), barrier))
-    return 2 * i32(barrier) + 1
+    return i32(barrier) * 2 + 1

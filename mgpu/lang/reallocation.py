@@ -9,8 +9,8 @@ from mgpu.ir.bindings import ir, nvvm
 from mgpu.lang.branches import reaches
 from mgpu.lang.threads import WARPGROUP_SIZE
 from mgpu.lang.trace import LaunchShape
+from mgpu.layouts.arithmetic import ceil_div
 
-_REGISTER_FILE = 65536
 _COUNTS = range(24, 257, 8)
 _MOST_AT_LAUNCH = 248
 
@@ -65,7 +65,7 @@ def launch_registers(function: Any, shape: LaunchShape) -> int | None:
     histories = [[r for r in requests if r.reaches(group, shape)] for group in range(shape.warpgroups)]
     firsts = [history[0] for history in histories if history]
     firsts += [r for r in requests if any(r.reaches(group, shape) is None for group in range(shape.warpgroups))]
-    limit = min(_MOST_AT_LAUNCH, _REGISTER_FILE // shape.threads // 8 * 8)
+    limit = min(_MOST_AT_LAUNCH, targets.REGISTER_FILE // shape.threads // 8 * 8)
     launch = min([limit, *(request.count for request in firsts if request.is_increase)])
     finals = [history[-1].count if history else launch for history in histories]
     if sum(finals) > launch * shape.warpgroups:
@@ -79,5 +79,5 @@ def launch_registers(function: Any, shape: LaunchShape) -> int | None:
         raise ValueError(f"A warpgroup cannot decrease to {needed} registers, as it starts with {launch}. Increase.")
     if all(len(history) == 1 for history in histories) and len(firsts) == len(histories):
         # Taking no more than is asked for may leave room for another block on the multiprocessor.
-        return max(needed, -(-sum(finals) // (8 * shape.warpgroups)) * 8)
+        return max(needed, ceil_div(sum(finals), 8 * shape.warpgroups) * 8)
     return launch

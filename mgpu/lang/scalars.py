@@ -196,16 +196,6 @@ def all_of(*conditions: Any) -> Any:
     return result
 
 
-def ceil_div(x: Any, y: Any) -> Any:
-    """Divides positive integers, static or not, rounding up."""
-    return (x + (y - 1)) // y
-
-
-def round_up(size: int, multiple: int) -> int:
-    """Returns the least multiple that is no smaller than `size`."""
-    return -(-size // multiple) * multiple
-
-
 def defining_op(value: Value) -> Any:
     """Returns the operation that produced a value, or None for a block's argument."""
     owner = value.owner

@@ -16,8 +16,9 @@ from mgpu.ir.bindings import Type, Value, gpu, ir, memref
 from mgpu.ir.program import Allocation
 from mgpu.ir.targets import traced_target
 from mgpu.lang.addresses import SHARED_ALIGNMENT_BYTES
-from mgpu.lang.scalars import index, round_up
+from mgpu.lang.scalars import index
 from mgpu.lang.trace import current_trace
+from mgpu.layouts.arithmetic import round_up
 
 _BUFFERS_LISTED = 24
 

@@ -10,8 +10,9 @@ from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value, gpu
 from mgpu.lang import marks
 from mgpu.lang.control import when
-from mgpu.lang.scalars import Scalar, i32, index, minimum, round_up
+from mgpu.lang.scalars import Scalar, i32, index, minimum
 from mgpu.lang.trace import current_trace, launch_shape
+from mgpu.layouts.arithmetic import round_up
 
 WARP_SIZE = 32
 WARPS_IN_WARPGROUP = 4

@@ -24,6 +24,7 @@ from mgpu.layouts.named import (
     tiled_copy_smem_gmem_layout,
     tmem_native_layout,
 )
+from mgpu.layouts.pictures import Picture, draw, draw_banks, draw_conversion
 from mgpu.layouts.reduce import plan_reduce, plan_scan
 from mgpu.layouts.staging import Scratch, ScratchTooSmall
 from mgpu.layouts.tables import from_function
@@ -55,6 +56,7 @@ __all__ = [
     "FragmentedLayout",
     "Layout",
     "Memory",
+    "Picture",
     "Replicated",
     "Scratch",
     "ScratchTooSmall",
@@ -66,6 +68,9 @@ __all__ = [
     "WGSplatFragLayout",
     "WGStridedFragLayout",
     "coalesced_layout",
+    "draw",
+    "draw_banks",
+    "draw_conversion",
     "from_function",
     "owners",
     "plan_broadcast",

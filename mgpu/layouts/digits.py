@@ -84,6 +84,17 @@ class FragmentedLayout(abc.ABC):
     def rank(self) -> int:
         """How many trailing dimensions of an array this layout speaks of."""
 
+    @property
+    @abc.abstractmethod
+    def least_shape(self) -> Shape:
+        """The smallest shape that the layout fits."""
+
+    def _repr_svg_(self) -> str:
+        """A notebook shows this."""
+        from mgpu.layouts.pictures import draw  # Pictures are built on this module.
+
+        return draw(self).svg()
+
     @abc.abstractmethod
     def reduce(self, axes: Sequence[int], *, local_only: bool = False, op: str | None = None) -> "FragmentedLayout":
         """Returns the layout left by reducing `axes`, counted among the `rank` dimensions.
@@ -313,6 +324,10 @@ class Layout(FragmentedLayout):
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def least_shape(self) -> Shape:
+        return self.shape
 
     def drop(self, axes: Sequence[int]) -> list[tuple[Digit, int]]:
         """Returns the digits, split at the edges of `axes`, each with its stride once `axes` are gone (0 if it is)."""

@@ -39,6 +39,10 @@ class _OfOneShape(FragmentedLayout):
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def least_shape(self) -> Shape:
+        return self.shape
+
 
 @dataclasses.dataclass(frozen=True)
 class WGSplatFragLayout(_OfOneShape):

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mgpu.layouts.arithmetic import ceil_div
 from mgpu.layouts.digits import Table
-from mgpu.layouts.groups import WARP_SIZE
 
 SWIZZLES = (16, 32, 64, 128)
 LINE_BITS = 128 * 8  # One row of shared memory's 32 banks.
 CHUNK_BITS = 16 * 8  # What a swizzle moves whole.
-_BANK_BITS = 32
+BANK_BITS = 32
 _SECTOR_BITS = 32 * 8
+
+
+def lanes_in_a_pass(access_bits: int) -> int:
+    """Returns how many neighbouring lanes' accesses are served together, if they do not conflict."""
+    return LINE_BITS // max(access_bits, BANK_BITS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,16 +76,16 @@ class Memory:
         `offsets` is [lane, access], unswizzled. A pass moves 128 bytes: one word from each shared-memory bank, or
         four sectors of global memory.
         """
-        unit_bits = max(access_bits, _BANK_BITS)
+        unit_bits = max(access_bits, BANK_BITS)
         banks = LINE_BITS // unit_bits
-        lanes = min(banks, len(offsets), WARP_SIZE)
+        lanes = min(lanes_in_a_pass(access_bits), len(offsets))
         if len(offsets) % lanes:
             offsets = np.pad(offsets, ((0, -len(offsets) % lanes), (0, 0)), mode="edge")
         phases = self.swizzled(offsets).T.reshape(-1, lanes)
         units = np.sort(phases // (unit_bits if self.shared else _SECTOR_BITS), axis=1)
         is_new = np.diff(units, axis=1, prepend=-1) != 0
         if not self.shared:
-            return int((-(-is_new.sum(axis=1) // 4)).sum()), len(phases)
+            return int(ceil_div(is_new.sum(axis=1), 4).sum()), len(phases)
         bins = (np.arange(len(phases))[:, None] * banks + units % banks)[is_new]
         load = np.bincount(bins, minlength=len(phases) * banks).reshape(-1, banks)
         return int(load.max(axis=1).sum()), len(phases)

@@ -10,6 +10,8 @@ from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
 from mgpu.layouts.tiled import Replicated, TiledLayout
 from mgpu.layouts.tiling import Tiling
 
+TMEM_MAX_COLS = 512
+_FEWEST_COLUMNS = 32
 _COLUMN_BITS = 32
 
 
@@ -41,6 +43,11 @@ class TMEMLayout(TiledLayout):
     def as_cells(self) -> "TMEMLayout":
         """Returns the layout with this one's packing whose rows are the lanes."""
         return tmem_default_layout(self.vector_length)
+
+
+def allocated_columns(columns: int) -> int:
+    """Returns the size of the smallest allocation that holds so many columns."""
+    return max(_FEWEST_COLUMNS, 1 << (columns - 1).bit_length())
 
 
 def tmem_default_layout(packing: int = 1) -> TMEMLayout:

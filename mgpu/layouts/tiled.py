@@ -70,6 +70,10 @@ class TiledLayout(FragmentedLayout):
         return self.tiling.tiles[0] if self.tiling.tiles else ()
 
     @property
+    def least_shape(self) -> Shape:
+        return self.base_tile_shape
+
+    @property
     def rank(self) -> int:
         return len(self.base_tile_shape)
 

@@ -20,7 +20,7 @@ def compile(fn: Callable[..., Any], *args: Any, target: str | None = None) -> tu
     `fn` is a kernel or any JAX function, and `args` are arrays or ShapeDtypeStructs. Each result has `mlir`, `llvm`,
     `ptx`, `sass`, `cubin` and `resources`.
     """
-    kernels = tuple(kernel.compiled() for kernel in _traced_calls(fn, args, target))
+    kernels = tuple(kernel.compiled() for kernel in traced_calls(fn, args, target))
     for kernel in kernels:
         dumps.dump(kernel)
         kernel.check_registers(always=True)
@@ -34,7 +34,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> st
     says which of its neighbours were left out, and why.
     """
     accounts = []
-    for kernel in dict.fromkeys(_traced_calls(fn, args or getattr(fn, "argument_shapes", ()), target)):
+    for kernel in dict.fromkeys(traced_calls(fn, args or getattr(fn, "argument_shapes", ()), target)):
         inference = kernel.program.inference
         account = (inference and inference.explanation) or "It has no tile-level ops: its code names every layout."
         title = f"Kernel {kernel.program.entry}, for {kernel.program.target.name}"
@@ -42,7 +42,8 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> st
     return "\n\n".join(accounts) or "It calls no kernel."
 
 
-def _traced_calls(fn: Callable[..., Any], args: Any, target: str | None) -> Iterator[TracedKernel]:
+def traced_calls(fn: Callable[..., Any], args: Any, target: str | None) -> Iterator[TracedKernel]:
+    """Returns the kernels that `fn(*args)` calls, traced but not compiled."""
     with contextlib.nullcontext() if target is None else devices.target(target):
         # A new function each time: JAX's cache of traces does not see MGPU_TARGET change.
         return kernels_in(jax.make_jaxpr(lambda *arguments: fn(*arguments))(*args))

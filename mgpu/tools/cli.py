@@ -7,15 +7,20 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from mgpu.ir.errors import USER_ERRORS
-from mgpu.tools import check, demo, spelling
+from mgpu.tools import check, demo, doctor, spelling
 from mgpu.tools.bench import command as bench
+from mgpu.tools.inspection import command as inspect
+from mgpu.tools.layout import command as layout
 from mgpu.tools.timeline import command as timeline
 
 _COMMANDS = {
     "demo": (demo, "run and check a matmul, on the GPU or in the simulator"),
+    "inspect": (inspect, "show a kernel's resources, or its code at any stage"),
+    "layout": (layout, "draw a layout, its bank conflicts, or its conversion to another"),
     "check": (check, "look for races, hangs and bad accesses, in the simulator"),
     "timeline": (timeline, "show which of a block's warps wait on which"),
     "bench": (bench, "time a kernel against its peer, on a GPU"),
+    "doctor": (doctor, "list the versions, tools, GPU and cache in use, and what is missing"),
 }
 
 
@@ -24,6 +29,13 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        options, unknown = super().parse_known_args(args, namespace)
+        if unknown and unknown[0].startswith("-"):
+            flag = unknown[0].split("=")[0]
+            self.error(f"There is no option {flag}. {spelling.suggestion(flag, self._option_string_actions)}")
+        return options, unknown
 
     def _get_value(self, action: argparse.Action, text: str) -> Any:
         try:

@@ -27,7 +27,7 @@ def output_path(text: str, suffixes: Sequence[str] = ()) -> pathlib.Path:
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file in it.")
     if suffixes and path.suffix.lower() not in suffixes:
-        raise ValueError(f"The name of {path} must end in {' or '.join(suffixes)}, which picks its format.")
+        raise ValueError(f"The name of {path} must end in {' or '.join(suffixes)}.")
     if not path.parent.is_dir():
         raise ValueError(f"{path} cannot be written, as there is no folder {path.parent}.")
     if not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -96,7 +96,7 @@ def target(text: str) -> str:
     for name in TARGETS:
         if bare in (plain(name.removesuffix("a")), *_GPUS.get(name, "").split()):
             return name
-    raise ValueError(f"There is no target {text!r}. {suggestion(bare, [*TARGETS, *' '.join(_GPUS.values()).split()])}")
+    raise ValueError(f"There is no target {text!r}. {suggestion(text, [*TARGETS, *' '.join(_GPUS.values()).split()])}")
 
 
 def dtype(text: str) -> np.dtype[Any]:

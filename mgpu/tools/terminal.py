@@ -31,6 +31,13 @@ def table(*columns: str, header: bool = True) -> Any:
     return Table(*made, box=None, pad_edge=False, show_header=header, header_style="dim")
 
 
+def show(on: Any, renderable: Any) -> None:
+    """Prints a table, without the spaces that pad its lines."""
+    with on.capture() as captured:
+        on.print(renderable)
+    print(re.sub(r" +$", "", captured.get(), flags=re.M), end="")
+
+
 def busy(doing: str) -> contextlib.AbstractContextManager[Any]:
     """Shows a spinner on stderr, if that is a terminal."""
     if not sys.stderr.isatty():

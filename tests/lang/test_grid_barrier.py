@@ -33,7 +33,7 @@ def test_each_block_sees_what_all_wrote_before(blocks):
 
 @pytest.mark.parametrize(
     ("threads", "smem", "fitting", "limit"),
-    [(32, 0, 32, "the limit on blocks"), (1024, 0, 2, "their threads"), (32, 100_000, 2, "their shared memory")],
+    [(32, 0, 32, "the limit on blocks"), (1024, 0, 2, "threads"), (32, 100_000, 2, "shared memory")],
 )
 def test_a_grid_that_cannot_be_resident_is_refused(threads, smem, fitting, limit):
     with mgpu.target("sm_90a"):

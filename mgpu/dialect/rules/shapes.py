@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mgpu.dialect import tile_ops
-from mgpu.dialect.candidates import Candidates, fits, travel_bits
+from mgpu.dialect.candidates import Candidates, travel_bits
 from mgpu.dialect.definition import read
 from mgpu.dialect.rules.pointwise import ELEMENTWISE, read_as, splat
 from mgpu.dialect.rules.rule import Rule, Site, Step, Way
@@ -22,6 +22,7 @@ from mgpu.lang.refs import memref_slice
 from mgpu.lang.threads import warpgroup_barrier
 from mgpu.layouts import TCGEN05_LAYOUT, WGMMA_LAYOUT, Layout, Memory, plan_reduce, plan_transfer, rearrange
 from mgpu.layouts.digits import Shape
+from mgpu.layouts.naming import fits
 from mgpu.layouts.staging import BARRIER_COST
 
 # vector.kind's spelling, the reduction, and whether it reads integers as signed.

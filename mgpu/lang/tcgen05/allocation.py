@@ -12,22 +12,21 @@ from mgpu.ir.values import memref_ptr
 from mgpu.lang.addresses import is_smem_ref
 from mgpu.lang.barriers import before_thread_sync
 from mgpu.lang.control import when
-from mgpu.lang.scalars import i32, index, round_up
+from mgpu.lang.scalars import i32, index
 from mgpu.lang.scratch import Arena, ScratchKind
 from mgpu.lang.tcgen05.ordering import cta_group, require_tcgen05
 from mgpu.lang.tcgen05.ref import TMEMRef
 from mgpu.lang.threads import block_barrier, cluster_barrier, warp_idx
 from mgpu.lang.trace import current_trace, launch_shape
-from mgpu.layouts.tensor_memory import TMEMLayout, natural_layout
+from mgpu.layouts.arithmetic import round_up
+from mgpu.layouts.tensor_memory import TMEM_MAX_COLS, TMEMLayout, allocated_columns, natural_layout
 
-TMEM_MAX_COLS = 512
-_FEWEST_COLUMNS = 32
 _COLUMN_ALIGNMENT = 8
 
 
 def tmem_alloc_exact_ncols(ncols: int, exact: bool) -> int:
     """Returns the size of the allocation that holds `ncols` columns. With `exact`, refuses to round up."""
-    rounded = max(_FEWEST_COLUMNS, 1 << (ncols - 1).bit_length())
+    rounded = allocated_columns(ncols)
     if ncols < 1 or rounded > TMEM_MAX_COLS or (exact and rounded != ncols):
         raise ValueError(f"Tensor memory is allocated in 32, 64, 128, 256 or 512 columns, and not {ncols}.")
     return rounded

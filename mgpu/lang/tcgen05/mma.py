@@ -6,12 +6,13 @@ from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value
 from mgpu.lang.barriers import after_thread_sync
 from mgpu.lang.matrix_descriptors import SharedOperand
-from mgpu.lang.scalars import condition, i32, round_up
+from mgpu.lang.scalars import condition, i32
 from mgpu.lang.tcgen05.descriptors import InstructionForm, matrix_descriptor
 from mgpu.lang.tcgen05.ordering import cta_group
 from mgpu.lang.tcgen05.ref import TMEMRef
 from mgpu.lang.tma.copies import Instruction
 from mgpu.layouts import tensor_memory
+from mgpu.layouts.arithmetic import round_up
 
 _STEP_BITS = 256  # What one instruction reads of each row of `a`.
 _WIDEST = 256

@@ -110,5 +110,5 @@ def _call(subject: loading.Found, given: list[tuple[str | None, Any]] | None) ->
 @contextlib.contextmanager
 def opened(options: argparse.Namespace) -> Iterator[Call]:
     """Yields the call that the options name, with their target in force."""
-    with devices.target(options.target or devices.current_target().name), loading.found(options.subject) as subject:
-        yield _call(subject, options.args)
+    with devices.target(options.target or devices.current_target().name), loading.imported(options.subject) as module:
+        yield _call(loading.look_up(*module), options.args)

@@ -37,7 +37,8 @@ def users_code(doing: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
         line = locations.innermost_user_line(frame for frame in frames if "<frozen" not in frame[0].f_code.co_filename)
-        text = str(error).strip()
+        # mgpu's own errors keep their lists and examples.
+        text = str(error) if hasattr(error, "source_line") else " ".join(str(error).split())
         if isinstance(error, SyntaxError) and error.filename:
             line, text = locations.SourceLine(error.filename, error.lineno or 1), error.msg
         place = "" if line is None or hasattr(error, "source_line") else f"{line}: "
@@ -104,7 +105,8 @@ def _launchers(module: types.ModuleType) -> list[str]:
     return sorted(own, key=lambda name: not hasattr(own[name], "lower"))
 
 
-def _look_up(module: types.ModuleType, where: str, name: str) -> Found:
+def look_up(module: types.ModuleType, where: str, name: str) -> Found:
+    """Returns a module's kernel or function. The name may be empty if there is only one."""
     names = _launchers(module)
     listed = f"It has {', '.join(names)}." if names else "It defines no kernel or function at its top level."
     if not name and len(names) != 1:
@@ -124,8 +126,8 @@ def _look_up(module: types.ModuleType, where: str, name: str) -> Found:
 
 
 @contextlib.contextmanager
-def found(text: str) -> Iterator[Found]:
-    """Yields what `file.py:name` or `package.module:name` names. The name may be left out if there is only one."""
+def imported(text: str) -> Iterator[tuple[types.ModuleType, str, str]]:
+    """Imports `file.py:name` or `package.module:name`, and yields the module and the two halves of the text."""
     where, name = _split(text)
     paths, arguments = sys.path[:], sys.argv
     try:
@@ -135,7 +137,7 @@ def found(text: str) -> Iterator[Found]:
                 module = importlib.import_module(where)
         else:
             module = _import_file(files.input_path(where))
-        yield _look_up(module, where, name)
+        yield module, where, name
     finally:
         sys.path[:], sys.argv = paths, arguments
 

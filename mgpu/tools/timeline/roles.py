@@ -21,8 +21,6 @@ _JOBS = {
     ("signal", "tensor cores"): "MMA",
     ("wait", "tensor cores"): "MMA",
 }
-# A wait that finds its barrier open still takes this long, in µs.
-_BRIEF = 0.04
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +36,6 @@ class Span:
     ended_by: str = ""
     from_track: int = 0
     from_time: float = 0
-
-    @property
-    def is_blocked(self) -> bool:
-        """Whether a wait lasted longer than one that finds its barrier open."""
-        return self.end - self.start > _BRIEF
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,7 +61,7 @@ def show(timeline: Timeline) -> None:
         for name, parts in regions.items():
             waits.add_row("", f"{sum(parts):.0%}", "", f"in {terminal.printable(name)}", str(len(parts)))
     console.print()
-    console.print(waits)
+    terminal.show(console, waits)
 
 
 def _draw_role(axes: Any, timeline: Timeline, row: int, numbers: dict[str, int]) -> None:
@@ -84,7 +84,7 @@ def _draw_arrows(axes: Any, timeline: Timeline, numbers: dict[str, int]) -> bool
         for row, role in enumerate(timeline.roles)
         for wait in timeline.shown(role, "wait")
         if (origin := timeline.row_of(wait.from_track)) is not None and origin != row
-        if timeline.start <= wait.from_time and wait.end <= timeline.end and wait.is_blocked
+        if timeline.start <= wait.from_time and wait.end <= timeline.end
     ]
     for wait, origin, row in arrows if len(arrows) <= _MOST_ARROWS else ():
         edge = 0.2 if row > origin else -0.2

@@ -1,0 +1,39 @@
+"""How many blocks of a kernel one multiprocessor runs at once."""
+
+import math
+
+from mgpu.ir.program import Program
+from mgpu.ir.targets import REGISTER_FILE
+from mgpu.layouts.arithmetic import ceil_div, round_up
+from mgpu.layouts.groups import WARP_SIZE
+from mgpu.layouts.tensor_memory import TMEM_MAX_COLS, allocated_columns
+
+_REGISTER_BANKS, _REGISTERS_AT_A_TIME = 4, 8
+_SHARED_BYTES_AT_A_TIME = 128
+
+
+def warps_in_block(program: Program) -> int:
+    """Returns the warps of one block, the last of which may be partial."""
+    return ceil_div(math.prod(program.block), WARP_SIZE)
+
+
+def tensor_memory_columns(program: Program) -> int:
+    """Returns the columns that one block allocates for its scratch."""
+    used = sum(allocation.size for allocation in program.tensor_memory_map)
+    return used and allocated_columns(used)
+
+
+def block_limits(program: Program, registers: int | None = None) -> dict[str, int]:
+    """Returns how many blocks each resource has room for. `registers` are each thread's, if known."""
+    target, warps = program.target, warps_in_block(program)
+    limits = {"the limit on blocks": target.resident_blocks, "threads": target.resident_threads // WARP_SIZE // warps}
+    if program.smem_bytes:
+        reserved = 1024 if target.capability >= (8, 0) else 0  # The driver's, in each block.
+        shared = round_up(program.smem_bytes + reserved, _SHARED_BYTES_AT_A_TIME)
+        limits["shared memory"] = (target.shared_memory_bytes + reserved) // shared
+    if registers:
+        in_a_bank = REGISTER_FILE // _REGISTER_BANKS // (round_up(registers, _REGISTERS_AT_A_TIME) * WARP_SIZE)
+        limits["registers"] = in_a_bank * _REGISTER_BANKS // warps
+    if columns := tensor_memory_columns(program):
+        limits["tensor memory"] = TMEM_MAX_COLS // columns
+    return limits

@@ -1,0 +1,34 @@
+"""Names for layouts, as people read them."""
+
+from collections.abc import Sequence
+
+from mgpu.layouts import named
+from mgpu.layouts.digits import Layout
+from mgpu.layouts.tiled import TiledLayout
+
+NAMED = {name: layout for name, layout in vars(named).items() if isinstance(layout, TiledLayout)}
+
+
+def fits(spelling: TiledLayout, shape: Sequence[int]) -> bool:
+    """Returns whether a layout divides a shape, and speaks of its last two dimensions if it has two."""
+    tile = spelling.base_tile_shape
+    pairs = zip(reversed(tile), reversed(shape), strict=False)
+    return min(2, len(shape)) <= len(tile) <= len(shape) and all(size % step == 0 for step, size in pairs)
+
+
+def describe(layout: Layout) -> str:
+    """Returns a layout's name, or else each axis's digits as size×stride."""
+    if layout.is_uniform:
+        return "splat"
+    if not layout.has_digits:
+        return "an irregular layout"
+    for name, spelling in NAMED.items():
+        if fits(spelling, layout.shape) and spelling.bind(layout.shape) == layout:
+            return name
+    axes = dict.fromkeys(digit.axis for digit in layout.digits)
+    parts = (
+        f"{axis.value}s "
+        + " ".join(f"{d.size}×{d.stride}" if d.stride else f"{d.size} copies" for d in layout.along(axis))
+        for axis in axes
+    )
+    return f"({'; '.join(parts)})"

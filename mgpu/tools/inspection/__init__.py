@@ -1,0 +1,1 @@
+"""`mgpu inspect`: a kernel's resources and its code at each stage."""

@@ -1,0 +1,1 @@
+"""`mgpu layout`: pictures of layouts, their conversions and their bank conflicts."""
