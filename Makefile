@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed$(CUDA)$(EXTRAS)
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint build clean
+.PHONY: demo test lint docs build clean
 
 demo: build
 	$(BIN)/python -m mgpu demo
@@ -27,12 +27,16 @@ lint: build
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: build
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
+	@echo 'Open build/site/index.html.'
+
 build: $(INSTALLED)
 
 # An editable install: changes to Python take effect at once, and changes to C++ on the next `make`.
 $(INSTALLED): pyproject.toml $(NATIVE_SOURCES) | $(BIN)/pip
 	$(BIN)/pip install --disable-pip-version-check --quiet --editable \
-		'.[test,lint$(if $(CUDA),$(comma)$(CUDA))$(if $(EXTRAS),$(comma)$(EXTRAS))]'
+		'.[test,lint,docs$(if $(CUDA),$(comma)$(CUDA))$(if $(EXTRAS),$(comma)$(EXTRAS))]'
 	touch $@
 
 $(BIN)/pip:

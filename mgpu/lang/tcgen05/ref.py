@@ -148,7 +148,7 @@ class TMEMRef:
             ptx.emit(text, self._address_of(access), *(next(words) for _ in range(access.words)))
 
     def debug_print(self) -> None:
-        """Prints each of its cells of tensor memory as `[lane, column]: ` and the elements. Integers are unsigned."""
+        """Prints each of its cells of tensor memory as `[lane, column]:` and the elements. Integers are unsigned."""
         is_float = types.is_float(self.dtype)
         cells = dataclasses.replace(self, shape=(128, self.columns * self.packing), layout=self.layout.as_cells())
         array = cells.load(cells.layout.as_tiled_layout(), None if is_float else False)

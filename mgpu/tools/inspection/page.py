@@ -58,7 +58,8 @@ def _python(listings: Listings, numbers: Mapping[SourceLine, int]) -> Iterator[s
             line = SourceLine(file, number)
             link = f' data-line="{numbers[line]}"' if line in numbers else ""
             count = f'<b title="SASS instructions">{instructions[line] or ""}</b>'
-            yield f"<div{link}><i>{number}</i>{count}{code}</div>"
+            indent = len(code) - len(code.lstrip(" "))
+            yield f'<div{link} style="--hang:{indent + 14}ch"><i>{number}</i>{count}{code}</div>'
 
 
 def _summary(listings: Listings) -> Iterator[str]:
