@@ -5,7 +5,6 @@ import re
 import shutil
 
 ROOT = pathlib.Path(__file__).parents[1]
-ELSEWHERE = ("mgpu.layouts", "mgpu.dialect")
 
 project = html_title = "mgpu"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -13,7 +12,11 @@ root_doc = "README"
 include_patterns = ["README.md", "docs/*.md", "examples/*.py"]
 source_suffix = {".md": "markdown", ".py": "markdown"}
 myst_heading_anchors = 3
-autodoc_default_options = {"members": True, "member-order": "bysource"}
+autodoc_default_options = {
+    "members": True,
+    "member-order": "bysource",
+    "exclude-members": "allocate, tree_flatten, tree_unflatten",
+}
 autodoc_preserve_defaults = True
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
@@ -55,15 +58,7 @@ def _read(app, page, source):
 
 def _docstring(app, what, name, obj, options, lines):
     """Docstrings mark code as Markdown does."""
-    lines[:] = re.sub(r"(?<!`)`([^`]+)`(?!`)", r"\\ ``\1``\\ ", "\n".join(lines)).split("\n")
-
-
-def _is_repeated(app, what, name, obj, skip, options):
-    """The package also exports some of its modules' names, which are described there."""
-    module = getattr(obj, "__module__", None) or ""
-    return skip or (
-        what == "module" and app.env.ref_context.get("py:module") == "mgpu" and module.startswith(ELSEWHERE)
-    )
+    lines[:] = re.sub(r"(?<!`)`([^`]+?) ?`(?!`)", r"\\ ``\1``\\ ", "\n".join(lines)).split("\n")
 
 
 def _finish(app, error):
@@ -74,5 +69,4 @@ def _finish(app, error):
 def setup(app):
     app.connect("source-read", _read)
     app.connect("autodoc-process-docstring", _docstring, priority=400)
-    app.connect("autodoc-skip-member", _is_repeated)
     app.connect("build-finished", _finish)

@@ -1,6 +1,7 @@
 """The arguments of `mgpu layout`."""
 
 import argparse
+import dataclasses
 import math
 import pathlib
 
@@ -9,6 +10,7 @@ from mgpu.ir import targets, types
 from mgpu.lang.array.addressing import load_matrices, store_matrices
 from mgpu.layouts.digits import Shape
 from mgpu.layouts.memory import SWIZZLES
+from mgpu.layouts.naming import NAMED, describe
 from mgpu.runtime import devices
 from mgpu.tools import figures, files, spelling
 from mgpu.tools.layout import names, views
@@ -72,7 +74,18 @@ def _picture(options: argparse.Namespace, target: targets.Target) -> layouts.Pic
     given = [name for name in (options.source, options.other) if name]
     spellings = [names.resolve(name, options.shape, options.dtype, bits) for name in given]
     shape = options.shape or _least_shape(spellings, 8 * (options.swizzle or 0) // bits)
-    first, *others = (_bind(name, layout, shape) for name, layout in zip(given, spellings, strict=True))
+    bound = [_bind(name, layout, shape) for name, layout in zip(given, spellings, strict=True)]
+    picture = _draw(options, target, *bound)
+    for name, layout in zip(given, bound, strict=True):
+        if describe(layout) not in NAMED:  # Its digits say less than the user's name for it.
+            picture = dataclasses.replace(picture, title=picture.title.replace(describe(layout), name, 1))
+    return picture
+
+
+def _draw(
+    options: argparse.Namespace, target: targets.Target, first: layouts.Layout, *others: layouts.Layout
+) -> layouts.Picture:
+    shape, bits = first.shape, types.dtype_bitwidth(options.dtype)
     has_banks = options.banks or options.store or options.swizzle
     if (others and has_banks) or (not others and options.scratch is not None):
         raise ValueError("--banks, --store and --swizzle go with one layout, and --scratch with two.")
