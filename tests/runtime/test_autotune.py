@@ -3,6 +3,7 @@ import pathlib
 import signal
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from small_kernels import array
 from tuned_kernels import X, double, tuned_double
 
 import mgpu
+from mgpu.compiler import assembler
 from mgpu.runtime.tuning import bench, search
 from mgpu.runtime.tuning.call import Call
 from mgpu.runtime.tuning.results import Trial
@@ -95,6 +97,12 @@ def test_when_nothing_works_the_error_says_why_and_nothing_is_remembered(folder)
 def test_a_reference_that_checks_nothing_is_refused():
     with pytest.raises(RuntimeError, match="no number to compare"):
         mgpu.autotune(double, configs=[128], reference=lambda x: jnp.sqrt(-1 - x * x))(X)
+
+
+def test_ptxas_runs_on_several_candidates_at_once(tried, monkeypatch):
+    meeting, assemble = threading.Barrier(2, timeout=60), assembler.assemble
+    monkeypatch.setattr(assembler, "assemble", lambda *arguments: (meeting.wait(), assemble(*arguments))[1])
+    assert verdicts(tuned_double([384, 640]).tune(X[:1920])) == {384: "ok", 640: "ok"}
 
 
 def test_what_changes_the_problem_tunes_again(tried):

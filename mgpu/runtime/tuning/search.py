@@ -44,7 +44,7 @@ class Search:
     def __init__(self, fn: Callable[..., Any], configs: Sequence[Any], call: Call, options: Options) -> None:
         self._fn, self._configs, self._call, self._options = fn, configs, call, options
         self._device = call.gpu.device_kind if call.gpu else "simulator"
-        self._pool = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))), "mgpu-autotune")
+        self._pool = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)) + 1), "mgpu-autotune")
         self._builder = Builder(call, self._pool)
         self._traces: dict[int, Future[Candidate]] = {}
 
