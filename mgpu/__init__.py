@@ -14,8 +14,9 @@ from mgpu.ir.values import bitcast, memref_ptr, ptr_as_memref
 from mgpu.lang.accumulator import WGMMAAccumulator
 from mgpu.lang.addresses import is_smem_ref, known_alignment
 from mgpu.lang.array import FragmentedArray, Rounding, concatenate, copy_tiled, optimization_barrier
-from mgpu.lang.array.combining import argmax, argmin, reduce, scan, top_k
+from mgpu.lang.array.combining import reduce, scan
 from mgpu.lang.array.reducer import Reducer
+from mgpu.lang.array.searching import argmax, argmin, top_k
 from mgpu.lang.barriers import Barrier, BarrierRef
 from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
 from mgpu.lang.clusters import get_cluster_ref
@@ -56,8 +57,6 @@ from mgpu.lang.scratch import Union, artificial_shared_memory_limit
 from mgpu.lang.spec import LoweringSemantics
 from mgpu.lang.tcgen05.allocation import TMEM
 from mgpu.lang.threads import (
-    WARP_SIZE,
-    WARPGROUP_SIZE,
     ThreadSubset,
     block_barrier,
     block_idx,
@@ -103,6 +102,7 @@ from mgpu.layouts import (
     tmem_native_layout,
 )
 from mgpu.layouts.arithmetic import ceil_div
+from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
 from mgpu.runtime.devices import current_target, target
 from mgpu.runtime.inspection import compile, explain
 from mgpu.runtime.kernels import as_gpu_kernel

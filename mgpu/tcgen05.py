@@ -1,7 +1,6 @@
 """Blackwell's tensor memory and tensor cores."""
 
 from mgpu.lang.tcgen05.allocation import (
-    TMEM_MAX_COLS,
     tmem_alloc,
     tmem_alloc_exact_ncols,
     tmem_dealloc,
@@ -21,6 +20,7 @@ from mgpu.layouts import TCGEN05_ROW_LAYOUT as ROW_LAYOUT
 from mgpu.layouts import TCGEN05_TRANSPOSED_LAYOUT as TRANSPOSED_LAYOUT
 from mgpu.layouts import TMEM_NATIVE_LAYOUT
 from mgpu.layouts.tensor_memory import (
+    TMEM_MAX_COLS,
     TMEMLayout,
     b_scales_m64_collective_layout,
     fa_m64_collective_layout,

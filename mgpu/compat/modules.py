@@ -3,7 +3,7 @@
 import functools
 import importlib
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import mgpu
@@ -24,6 +24,7 @@ _LANE_LEVEL = (
     "lang.refs",
     "lang.threads",
     "dialect.barriers",
+    "compat.helpers",
 )
 
 
@@ -42,17 +43,12 @@ def _exported_by(module: types.ModuleType) -> dict[str, Any]:
     return {name: value for name, value in members.items() if not isinstance(value, types.ModuleType)}
 
 
-def _enumerate_negative(elems: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-    return enumerate(elems, -len(elems))
-
-
 def _submodules(common: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {
         "core": common,
         "utils": common | {"memref": bindings.memref, "nvvm": bindings.nvvm, "functools": functools},
         "fragmented_array": common
         | {
-            "enumerate_negative": _enumerate_negative,
             "_tiled_wgmma_layout": lambda shape: layouts.WGMMA_LAYOUT.resized(shape),
         },
         "launch_context": common

@@ -9,7 +9,7 @@ from mgpu.ir import targets, types
 from mgpu.ir.bindings import Operation, Value, ir
 from mgpu.ir.values import ptr_as_memref
 from mgpu.lang.addresses import is_smem_ref, ref_type
-from mgpu.lang.scalars import condition, i32
+from mgpu.lang.scalars import all_of, i32
 
 
 def check_barrier(op: Operation, barrier: Value) -> None:
@@ -42,10 +42,6 @@ def _starts(indices: Sequence[Any]) -> list[Value]:
     return [index if isinstance(index, ir.Value) else i32(index) for index in indices]
 
 
-def _predicate(predicate: Any) -> Value | None:
-    return None if predicate is None else condition(predicate)
-
-
 @define("async_load", "source", "destination", "barrier", "indices*", "predicate?", attributes=["slice_lengths"])
 def ASYNC_LOAD(op: Operation, source: Value, destination: Value, barrier: Value, indices: Any, predicate: Any) -> None:
     _check_copy(op, source, destination, indices)
@@ -67,7 +63,7 @@ def async_load(
     The bytes count on `barrier`, but nothing arrives there: call `arrive_expect_tx` too.
     """
     targets.require("tma", "async_load", "Use vector_load and vector_store.")
-    operands = (source, destination, barrier_operand(barrier), _starts(indices), _predicate(predicate))
+    operands = (source, destination, barrier_operand(barrier), _starts(indices), all_of(predicate))
     ASYNC_LOAD(*operands, slice_lengths=slice_lengths, collective=collective)
 
 
@@ -90,7 +86,7 @@ def async_store(
     """Starts a TMA copy from shared memory to the slice at `indices`, and unless told not to, commits its group."""
     targets.require("tma", "async_store", "Use vector_load and vector_store.")
     reduction = None if reduction_op is None else TMAReduction(reduction_op).value
-    operands = (source, destination, _starts(indices), _predicate(predicate))
+    operands = (source, destination, _starts(indices), all_of(predicate))
     ASYNC_STORE(*operands, slice_lengths=slice_lengths, commit_group=commit_group, reduction_op=reduction)
 
 
@@ -109,7 +105,7 @@ def async_prefetch(
 ) -> None:
     """Starts bringing a slice of global memory into the L2 cache."""
     targets.require("tma", "async_prefetch")
-    ASYNC_PREFETCH(source, _starts(indices), _predicate(predicate), slice_lengths=slice_lengths, collective=collective)
+    ASYNC_PREFETCH(source, _starts(indices), all_of(predicate), slice_lengths=slice_lengths, collective=collective)
 
 
 @define("arrive_expect_tx", "barrier", "expect_tx")

@@ -8,11 +8,12 @@ from typing import Any
 from mgpu.dialect.attributes import Transforms
 from mgpu.dialect.tile_ops import WITH_TRANSFORMS
 from mgpu.ir.bindings import Attribute, Operation, Value, ir
-from mgpu.lang.addresses import element_bits, is_smem_ref
+from mgpu.lang.addresses import element_bits, is_smem_ref, subview_starts
 from mgpu.lang.divisibility import is_known_divisible
 from mgpu.lang.indexing import ds, tile_shape
 from mgpu.lang.refs import memref_reshape, memref_slice, memref_transpose
 from mgpu.lang.scalars import defining_op, index
+from mgpu.layouts.arithmetic import divides
 
 PLAIN = Transforms()
 _RESHAPES = ("memref.expand_shape", "memref.collapse_shape", "memref.cast", WITH_TRANSFORMS.name)
@@ -78,7 +79,7 @@ class SharedMemory(MemoryKind):
         ]
         # A view may be transposed, so what it asks for may be the buffer's tiling reversed.
         pinned = [x._replace(tiling=tiling) for x in asked for tiling in (x.tiling, x.tiling[::-1])]
-        return [x for x in dict.fromkeys([PLAIN, *natural, *pinned]) if _divides(x.tiling, root.type.shape)]
+        return [x for x in dict.fromkeys([PLAIN, *natural, *pinned]) if divides(x.tiling, root.type.shape)]
 
     def place(self, root: Value, views: Sequence[Operation], option: Any) -> Placed:
         if option == PLAIN:
@@ -92,15 +93,9 @@ class SharedMemory(MemoryKind):
         return option.to_attr()
 
 
-def _divides(tiling: Sequence[int], shape: Sequence[int]) -> bool:
-    pairs = zip(reversed(tiling), reversed(shape), strict=False)
-    return len(tiling) <= len(shape) and all(tile and size % tile == 0 for tile, size in pairs)
-
-
 def subview_bounds(view: Operation) -> tuple[list[Any], list[int], list[bool]]:
     """Returns where each dimension of a subview starts, how long it is, and whether it is dropped."""
-    run_time, unknown = iter(list(view.operands)[1:]), ir.ShapedType.get_dynamic_stride_or_offset()
-    starts = [index(next(run_time)) if start == unknown else start for start in view.attributes["static_offsets"]]
+    starts = [start if isinstance(start, int) else index(start) for start in subview_starts(view)]
     sizes, kept = list(view.attributes["static_sizes"]), list(view.results[0].type.shape)
     if any(step != 1 for step in view.attributes["static_strides"]) or min(sizes, default=1) < 1:
         raise ValueError("A view with steps or run-time sizes cannot be tiled.")
@@ -143,7 +138,7 @@ def _transposed(view: Operation, placed: Placed) -> Placed:
 def _reshaped(view: Operation, placed: Placed) -> Placed:
     old, new, tiling = view.operands[0].type.shape, view.results[0].type.shape, placed.transforms.tiling
     inner = max(len(tiling) - 1, 0)
-    if not _divides(tiling, new) or old[len(old) - inner :] != new[len(new) - inner :]:
+    if not divides(tiling, new) or old[len(old) - inner :] != new[len(new) - inner :]:
         raise ValueError(f"A reshape of the buffer cuts across its tiles of {tiling}.")
     return placed if old == new else Placed(memref_reshape(placed.ref, tile_shape(new, tiling)), placed.transforms)
 

@@ -5,16 +5,10 @@ from mgpu.ir.bindings import Type
 from mgpu.lang.array.addressing import load_matrices, store_matrices
 from mgpu.layouts import FragmentedLayout, Layout, Scratch, TiledLayout, coalesced_layout, plan_convert
 from mgpu.layouts.convert import ConvertPlan
-from mgpu.layouts.digits import Shape
 from mgpu.layouts.naming import fits
+from mgpu.layouts.radix import Shape
 
 _MOST_CANDIDATES = 8
-
-
-def travel_bits(tile: Type) -> int:
-    """Returns the width in which a tile's elements move: a bool takes a byte."""
-    bits = types.bitwidth(tile.element_type)
-    return 8 if bits == 1 else bits
 
 
 class Candidates:
@@ -38,7 +32,7 @@ class Candidates:
     @staticmethod
     def default(tile: Type) -> Layout:
         """Returns the candidate that every tile has."""
-        return coalesced_layout(tile.shape, travel_bits(tile))
+        return coalesced_layout(tile.shape, types.stored_bits(tile.element_type))
 
     def pin(self, layout: FragmentedLayout, tile: Type) -> Layout:
         """Binds a layout that an op insists on, and makes it a candidate for every shape that it fits."""

@@ -11,7 +11,7 @@ from mgpu.dialect.register_costs import CARRY
 from mgpu.dialect.rules.rule import Step, Way
 from mgpu.dialect.tiles import Use
 from mgpu.ir.bindings import Operation, Value, ir
-from mgpu.lang.addresses import is_tmem_ref
+from mgpu.lang.addresses import is_reference, is_tmem_ref
 from mgpu.lang.array import FragmentedArray, optimization_barrier
 from mgpu.lang.scalars import unwrap
 from mgpu.layouts import Layout
@@ -79,10 +79,7 @@ class Lowering:
     def _apply_rule(self, op: Operation, operands: list[Any]) -> None:
         rule, way = self._ways[op]
         if rule.memory_cost is not None:
-            operands = [
-                self._problem.place(x, self._choice) if isinstance(x, ir.Value) and tiles.is_reference(x) else x
-                for x in operands
-            ]
+            operands = [self._problem.place(x, self._choice) if is_reference(x) else x for x in operands]
 
         def accessed_by(position: int) -> frozenset[str]:
             return self._accessors[buffers.trace_views(op.operands[position])[0]]
@@ -140,7 +137,7 @@ class Lowering:
 
 def _is_tensor_memory(value: Value) -> bool:
     """Lane-level code has only addresses there, so these references vanish."""
-    return tiles.is_reference(value) and is_tmem_ref(value)
+    return is_reference(value) and is_tmem_ref(value)
 
 
 def _flattened(operand: Any) -> list[Value]:

@@ -18,6 +18,7 @@ from mgpu.dialect.solver import Costs
 from mgpu.dialect.tiles import Use
 from mgpu.dialect.tmem_buffers import TensorMemory
 from mgpu.ir.bindings import func, ir
+from mgpu.lang.addresses import is_reference
 from mgpu.lang.context import LaunchContext
 from mgpu.lang.trace import KernelTrace, launch_shape, tracing
 
@@ -35,7 +36,7 @@ def _find_buffers(problem: Problem) -> None:
     for op in problem.ops:
         if op.name not in buffers.VIEWS or op.name.startswith("mgpu."):
             for position, operand in enumerate(op.operands):
-                if tiles.is_reference(operand):
+                if is_reference(operand):
                     problem.accessors[buffers.trace_views(operand)[0]].append(Use(op, position))
     for root, uses in problem.accessors.items():
         rules = [(use, rule) for use in uses if (rule := rule_for(use.op.name)) is not None and rule.memory_cost]
@@ -75,7 +76,7 @@ def _add_costs(problem: Problem, ctx: LaunchContext) -> None:
     for number, site in enumerate(problem.sites):
         if site.rule.memory_cost is None:
             continue
-        refs = [operand for operand in site.op.operands if tiles.is_reference(operand)]
+        refs = [operand for operand in site.op.operands if is_reference(operand)]
         roots = dict.fromkeys(buffers.trace_views(ref)[0] for ref in refs)
         scope = (number, *(problem.buffers[root].variable for root in roots if root in problem.buffers))
         key = (id(site.ways), *refs)
@@ -95,9 +96,7 @@ def _memory_costs(problem: Problem, site: Site, scope: tuple[int, ...], ctx: Lau
         operands = None
         for option, way in enumerate(site.ways):
             try:
-                operands = operands or [
-                    problem.place(x, choice) if tiles.is_reference(x) else x for x in site.op.operands
-                ]
+                operands = operands or [problem.place(x, choice) if is_reference(x) else x for x in site.op.operands]
                 found: MemoryCost = site.rule.memory_cost(Step(site.op, way, operands, ctx))
                 table[option, *storage], remarks[option, *storage] = found
             except (ValueError, NotImplementedError) as error:

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from mgpu.dialect import mixing, solver, tiles
-from mgpu.dialect.candidates import Candidates, travel_bits
+from mgpu.dialect.candidates import Candidates
 from mgpu.dialect.conflicts import Constraint, Variable
 from mgpu.dialect.problem import Problem
 from mgpu.dialect.rules import rule_for
 from mgpu.dialect.rules.rule import Rule, Site, Way, one_layout
 from mgpu.dialect.solver import Costs
 from mgpu.dialect.tiles import Use, errors_at
-from mgpu.ir import locations
+from mgpu.ir import locations, types
 from mgpu.ir.bindings import Operation
 from mgpu.layouts import Layout, WGSplatFragLayout
 from mgpu.layouts.naming import describe
@@ -118,7 +118,7 @@ def _add_costs(problem: Problem) -> None:
         problem.constraints.append(Constraint(Costs((number,), costs), site.op))
         for position, use in enumerate(site.uses):
             source, result = problem.origins[use.value]
-            ways, bits = problem.sites[source].ways, travel_bits(use.value.type)
+            ways, bits = problem.sites[source].ways, types.stored_bits(use.value.type.element_type)
             key = (id(ways), result, id(site.ways), position, bits)
             if key not in tables:
                 held, wanted = [way.results[result] for way in ways], [way.operands[position] for way in site.ways]

@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mgpu.dialect import buffers, tiles
+from mgpu.dialect import buffers
 from mgpu.dialect.attributes import to_layout_attr
-from mgpu.dialect.candidates import travel_bits
 from mgpu.dialect.problem import Problem
 from mgpu.dialect.register_costs import CARRY
 from mgpu.dialect.rules.rule import Site, Way
-from mgpu.ir import locations
+from mgpu.ir import locations, types
 from mgpu.ir.bindings import Operation, ir
+from mgpu.lang.addresses import is_reference
 from mgpu.layouts import Layout
 from mgpu.layouts.convert import ConvertPlan
 from mgpu.layouts.naming import describe
@@ -58,7 +58,7 @@ class Report:
                     self._agrees_with[origin].append(number)
                     self._agrees_with[number].append(origin)
                 else:
-                    plan = problem.candidates.conversion(source, target, travel_bits(use.value.type))
+                    plan = problem.candidates.conversion(source, target, types.stored_bits(use.value.type.element_type))
                     self._conversions[number].append(Conversion(site.op, source, target, plan))
 
     @property
@@ -139,7 +139,7 @@ class Report:
             yield f"{name}: {tile} in {describe(layout)}, because {self._reason(site, way, leaders.get(number))}"
         if way.scratch_bytes:
             yield f"{name} crosses warps through {way.scratch_bytes} bytes of shared memory, at a cost of {way.cost:g}"
-        for root in (buffers.trace_views(x)[0] for x in site.op.operands if tiles.is_reference(x)):
+        for root in (buffers.trace_views(x)[0] for x in site.op.operands if is_reference(x)):
             if (buffer := self._problem.buffers.get(root)) is not None:
                 subject = self._problem.variables[buffer.variable].subject
                 storage = buffer.kind.describe(buffer.options[self._choice[buffer.variable]])

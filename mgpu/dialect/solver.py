@@ -33,11 +33,6 @@ def normalised(costs: Costs) -> Costs:
     return Costs(tuple(variables), np.einsum(costs.table, axes, list(range(len(variables)))))
 
 
-def total_cost(factors: Sequence[Costs], choice: Sequence[int]) -> float:
-    """Returns the cost of picking option `choice[v]` for each variable v."""
-    return float(sum(costs.table[tuple(choice[v] for v in costs.variables)] for costs in factors))
-
-
 def minimise(sizes: Sequence[int], factors: Sequence[Costs]) -> list[int]:
     """Returns an option for each variable. Among equals, it prefers earlier options."""
     graph = _Graph(sizes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mgpu.dialect.definition import DEFINITIONS
 from mgpu.dialect.mixing import FROM_REGISTERS, TO_REGISTERS, tiles_among
 from mgpu.ir import errors, locations
-from mgpu.ir.bindings import Operation, Value, ir
+from mgpu.ir.bindings import Operation, Value
 
 _LOOPS = frozenset({"scf.for", "scf.while"})
 CONTROL_FLOW = _LOOPS | {"scf.if", "scf.index_switch"}
@@ -101,8 +101,3 @@ def find_tiles(ops: Sequence[Operation]) -> set[Value]:
             tiles.add(value)
             pending += [other for group in links.get(value, ()) for other in group]
     return tiles
-
-
-def is_reference(value: Value) -> bool:
-    """Returns whether a value is a memref."""
-    return isinstance(value.type, ir.MemRefType)

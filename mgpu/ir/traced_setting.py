@@ -1,4 +1,4 @@
-"""A value that holds only while a kernel's body is being traced."""
+"""Values that hold only inside a block, such as while a kernel's body is being traced."""
 
 import contextlib
 import contextvars
@@ -8,20 +8,25 @@ from typing import Generic, TypeVar
 _Value = TypeVar("_Value")
 
 
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[_Value], value: _Value) -> Iterator[None]:
+    """Gives a context variable a value inside the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 class TracedSetting(Generic[_Value]):
     """Each thread has its own value. Reading it outside a body is an error."""
 
     def __init__(self, name: str) -> None:
         self._variable: contextvars.ContextVar[_Value] = contextvars.ContextVar(name)
 
-    @contextlib.contextmanager
-    def set_to(self, value: _Value) -> Iterator[None]:
+    def set_to(self, value: _Value) -> contextlib.AbstractContextManager[None]:
         """Holds `value` inside the block."""
-        token = self._variable.set(value)
-        try:
-            yield
-        finally:
-            self._variable.reset(token)
+        return holding(self._variable, value)
 
     def get(self) -> _Value:
         """Returns the value for the kernel being traced."""

@@ -91,6 +91,12 @@ def bitwidth(ty: Type) -> int:
     raise TypeError(f"{ty} has no bit width: expected an integer, floating-point or vector type.")
 
 
+def stored_bits(element: Type) -> int:
+    """Returns the bits that an element takes in memory, or between threads. A bool takes a byte."""
+    bits = bitwidth(element)
+    return 8 if bits == 1 else bits
+
+
 def bytewidth(ty: Type) -> int:
     """Returns the width in bytes of a type that fills whole bytes."""
     bits = bitwidth(ty)

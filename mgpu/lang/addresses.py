@@ -29,14 +29,14 @@ def ref_type(ref: Any) -> Type:
     return ty
 
 
+def is_reference(value: Any) -> bool:
+    """Returns whether something is a reference to memory."""
+    return isinstance(value, ir.Value) and isinstance(value.type, ir.MemRefType)
+
+
 def is_smem_ref(ref: Any) -> bool:
     """Returns whether a reference, or a memref type, is in this block's shared memory."""
     return _is_in(ref, types.smem())
-
-
-def is_cluster_smem_ref(ref: Any) -> bool:
-    """Returns whether a reference, or a memref type, may be in another block's shared memory."""
-    return _is_in(ref, types.smem_cluster())
 
 
 def is_tmem_ref(ref: Any) -> bool:
@@ -56,8 +56,7 @@ def ref_strides(ref: Any) -> list[int]:
 
 def element_bits(ref: Any) -> int:
     """Returns the bits that one element of a reference takes in memory. A bool takes a byte."""
-    bits = types.bitwidth(ref_type(ref).element_type)
-    return 8 if bits == 1 else bits
+    return types.stored_bits(ref_type(ref).element_type)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,11 +99,14 @@ def _is_pointer_cast(op: Any) -> bool:
     return bool(op.name == "builtin.unrealized_conversion_cast") and ALIGNMENT not in op.attributes
 
 
+def subview_starts(op: Any) -> list[Value | int]:
+    """Returns where each dimension of a `memref.subview` starts."""
+    run_time, unknown = iter(list(op.operands)[1:]), ir.ShapedType.get_dynamic_stride_or_offset()
+    return [next(run_time) if start == unknown else start for start in op.attributes["static_offsets"]]
+
+
 def _subview_terms(op: Any) -> list[tuple[Value | int, int]]:
-    source, *run_time = op.operands
-    remaining = iter(run_time)
-    unknown = ir.ShapedType.get_dynamic_stride_or_offset()
-    starts = [next(remaining) if start == unknown else start for start in op.attributes["static_offsets"]]
+    source, starts = op.operands[0], subview_starts(op)
     return [(start, stride * element_bits(source)) for start, stride in zip(starts, ref_strides(source), strict=True)]
 
 

@@ -16,7 +16,6 @@ from mgpu.lang.scalars import Scalar, all_of, convert, i32
 from mgpu.lang.scratch import Arena, ScratchKind
 from mgpu.lang.threads import ThreadSubset, cluster_idx, single_thread, synchronize, vote
 
-MBARRIER_BYTES = 8
 MAX_COUNT = (1 << 20) - 1
 # `wait()` keeps one bit of phase for each barrier, in one register.
 _MAX_TRACKED = 64
@@ -26,6 +25,12 @@ def check_count(count: Any, what: str, least: int = 1, most: int = MAX_COUNT) ->
     """Refuses a static count that a barrier cannot hold."""
     if not isinstance(count, numbers.Integral) or not least <= int(count) <= most:
         raise ValueError(f"{what} must be an integer from {least} to {most:,}, and is {count!r}.")
+
+
+def check_pending_groups(allow_groups: Any) -> None:
+    """Refuses what cannot be the count of asynchronous groups that a wait leaves unfinished."""
+    if not isinstance(allow_groups, int) or allow_groups < 0:
+        raise ValueError(f"allow_groups must be a static count that is not negative, and is {allow_groups!r}.")
 
 
 def check_barrier_offset(offset: Value | int, count: int) -> None:

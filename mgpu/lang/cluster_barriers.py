@@ -14,7 +14,15 @@ from mgpu.lang.barriers import BarrierRef, before_thread_sync, check_array_lengt
 from mgpu.lang.clusters import cluster_collective_mask
 from mgpu.lang.scalars import all_of, select
 from mgpu.lang.scratch import Arena, ScratchKind
-from mgpu.lang.threads import ThreadSubset, dimensions, lane_idx, single_thread_predicate, synchronize, warp_idx
+from mgpu.lang.threads import (
+    WARPS_IN_WARPGROUP,
+    ThreadSubset,
+    dimensions,
+    lane_idx,
+    single_thread_predicate,
+    synchronize,
+    warp_idx,
+)
 from mgpu.lang.trace import launch_shape
 
 
@@ -83,7 +91,7 @@ class CollectiveBarrierRef:
             marks.signal("cluster arrival", self.get_ptr(), all_of(single_thread_predicate(scope), predicate))
         # Lane i of the scope's first warp signals block i.
         is_peer = ((self.cluster_mask >> lane_idx()) & 1) != 0
-        warp = warp_idx() if scope == ThreadSubset.BLOCK else warp_idx() % 4
+        warp = warp_idx() if scope == ThreadSubset.BLOCK else warp_idx() % WARPS_IN_WARPGROUP
         in_first_warp = None if scope == ThreadSubset.WARP else warp == 0
         peer = self.barrier.in_block(select(is_peer, lane_idx(), 0))
         peer.arrive(predicate=all_of(is_peer, in_first_warp, predicate))

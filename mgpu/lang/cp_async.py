@@ -16,6 +16,7 @@ from mgpu.lang.array.fragmented_array import element_indices
 from mgpu.lang.array.slots import Slots
 from mgpu.lang.array.thread_values import presence
 from mgpu.lang.array.transfers import Transfer, describe_transfer, fill_slots, gathered_shape
+from mgpu.lang.barriers import check_pending_groups
 from mgpu.lang.divisibility import known_divisor
 from mgpu.lang.groups import check_fits, default_group, group_barrier
 from mgpu.lang.indexing import parse_indices
@@ -55,8 +56,7 @@ def cp_async(
 
 def await_cp_async(allow_groups: int = 0, *, threads: ThreadGroup | None = None) -> None:
     """Waits until at most `allow_groups` of the latest `cp.async` copies of `threads` or the warpgroup are pending."""
-    if not isinstance(allow_groups, int) or allow_groups < 0:
-        raise ValueError(f"allow_groups must be a Python integer, 0 or more, and is {allow_groups}.")
+    check_pending_groups(allow_groups)
     if targets.has("cp.async"):
         with marks.waiting("cp.async"):
             ptx.emit(f"cp.async.wait_group {allow_groups};")

@@ -9,8 +9,8 @@ from mgpu.lang import marks
 from mgpu.lang.barriers import check_barrier_offset, check_count, check_single_barrier
 from mgpu.lang.scalars import all_of, i32
 from mgpu.lang.scratch import Arena, ScratchKind
-from mgpu.lang.threads import WARP_SIZE
 from mgpu.lang.trace import current_trace
+from mgpu.layouts.groups import WARP_SIZE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mgpu.ir.bindings import Value, ir
+from mgpu.layouts.arithmetic import divides
+from mgpu.layouts.radix import row_major_strides
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,14 +78,11 @@ def _parse_entry(entry: Any, size: int, axis: int, allow_negative: bool) -> tupl
 def tile_shape(shape: Sequence[int], tiling: Sequence[int]) -> tuple[int, ...]:
     """Returns the shape of an array whose last dimensions are cut into tiles: counts of tiles, then a tile."""
     untiled = len(shape) - len(tiling)
-    if untiled < 0 or any(tile <= 0 or size % tile for size, tile in zip(shape[untiled:], tiling, strict=True)):
+    if not divides(tiling, shape):
         raise ValueError(f"Tiles of {tuple(tiling)} do not divide the last dimensions of {tuple(shape)}.")
     return (*shape[:untiled], *(size // tile for size, tile in zip(shape[untiled:], tiling, strict=True)), *tiling)
 
 
 def get_contiguous_strides(xs: Sequence[int]) -> list[int]:
     """Returns the strides, in elements, of a row-major array of shape `xs`."""
-    strides = [1] * len(xs)
-    for axis in reversed(range(len(xs) - 1)):
-        strides[axis] = strides[axis + 1] * xs[axis + 1]
-    return strides
+    return list(row_major_strides(xs))

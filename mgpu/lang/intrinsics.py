@@ -1,13 +1,13 @@
 """Single instructions that belong to no larger feature: clocks, shuffles and warp-wide reductions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value, arith, ir
 from mgpu.ir.values import bitcast, vector_elements, vector_of
 from mgpu.lang.scalars import Scalar, i32, index, wrap
-from mgpu.lang.threads import WARP_SIZE
+from mgpu.layouts.groups import WARP_SIZE
 
 _REDUX_SUFFIXES = {
     "add": "add.s32",
@@ -42,11 +42,6 @@ def globaltimer(kind: Literal["low", "high"] | None = None) -> Scalar:
 def nanosleep(nanos: Value | int) -> None:
     """Suspends the thread for about that many nanoseconds, and at most a millisecond."""
     ptx.emit("nanosleep.u32 $0;", i32(nanos))
-
-
-def fence_release_sys() -> None:
-    """Orders the thread's earlier memory accesses before its later writes, as the host and other GPUs see them."""
-    ptx.emit("fence.acq_rel.sys;")
 
 
 def prmt(high: Value, low: Value, permutation: Value | int) -> Value:
@@ -91,18 +86,3 @@ def redux(x: Value, mask: Value | int, kind: Any) -> Scalar:
             f"redux does {', '.join(_REDUX_SUFFIXES)} on i32, not {kind} on {x.type}. Use warp_tree_reduce."
         )
     return Scalar(ptx.emit(f"redux.sync.{suffix} $0, $1, $2;", x, i32(mask), results=[x.type])[0])
-
-
-def vector_slice(v: Value, s: slice) -> Value:
-    """Returns part of a one-dimensional vector."""
-    return vector_of(vector_elements(v)[s])
-
-
-def vector_concat(vectors: Sequence[Value]) -> Value:
-    """Joins one-dimensional vectors."""
-    return vector_of([element for v in vectors for element in vector_elements(v)])
-
-
-def dyn_dot(x: Sequence[Any], y: Sequence[Any]) -> Any:
-    """Returns the sum of the products of two equally long lists of scalars."""
-    return sum(wrap(a) * wrap(b) for a, b in zip(x, y, strict=True))

@@ -16,6 +16,7 @@ from mgpu.ir.values import memref_ptr
 from mgpu.lang.addresses import element_bits, is_smem_ref, origin_of, ref_strides
 from mgpu.lang.divisibility import known_divisor
 from mgpu.lang.scalars import Scalar
+from mgpu.layouts.memory import SWIZZLES
 
 ATOM_ROWS = 8
 _Offsets = npt.NDArray[np.int64]
@@ -43,7 +44,7 @@ class SharedOperand:
     def __init__(self, ref: Value, name: str, k_axis: int, swizzle: int) -> None:
         if not is_smem_ref(ref) or ref.type.rank not in (2, 4):
             raise ValueError(f"`{name}` must be a 2-D or a tiled 4-D reference to shared memory, and is {ref.type}.")
-        if swizzle not in (16, 32, 64, 128):
+        if swizzle not in SWIZZLES:
             raise ValueError(f"swizzle must be 32, 64 or 128 bytes, or 16 for none, and is {swizzle}.")
         self.ref, self.name, self.swizzle = ref, name, swizzle
         self.element_type = ref.type.element_type

@@ -13,22 +13,16 @@ import numpy as np
 from mgpu.ir import locations, ptx, types
 from mgpu.ir.bindings import Value, llvm, memref
 from mgpu.ir.program import Workspace
+from mgpu.ir.traced_setting import holding
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang import intrinsics, timeline
 from mgpu.lang.control import Variable, when
 from mgpu.lang.scalars import Scalar, all_of, i32, index
-from mgpu.lang.threads import (
-    WARP_SIZE,
-    WARPGROUP_SIZE,
-    ThreadSubset,
-    block_idx,
-    single_thread_predicate,
-    warp_idx,
-    warpgroup_idx,
-)
+from mgpu.lang.threads import ThreadSubset, block_idx, single_thread_predicate, warp_idx, warpgroup_idx
 from mgpu.lang.timeline import Site
 from mgpu.lang.trace import current_trace, launch_shape
 from mgpu.layouts.arithmetic import ceil_div
+from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
 
 _MOST_LOG_WORDS = 1 << 28
 
@@ -68,14 +62,9 @@ class ProfilerSpec:
 _imposed: contextvars.ContextVar[ProfilerSpec | None] = contextvars.ContextVar("imposed_profiler", default=None)
 
 
-@contextlib.contextmanager
-def imposed(spec: ProfilerSpec) -> Iterator[None]:
+def imposed(spec: ProfilerSpec) -> contextlib.AbstractContextManager[None]:
     """Profiles every kernel that is traced inside the block, in place of its own `prof_spec`."""
-    token = _imposed.set(spec)
-    try:
-        yield
-    finally:
-        _imposed.reset(token)
+    return holding(_imposed, spec)
 
 
 def start(spec: ProfilerSpec | None, kernel_name: str) -> "OnDeviceProfiler | None":

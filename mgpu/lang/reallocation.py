@@ -7,9 +7,9 @@ from typing import Any, Literal
 from mgpu.ir import targets
 from mgpu.ir.bindings import ir, nvvm
 from mgpu.lang.branches import reaches
-from mgpu.lang.threads import WARPGROUP_SIZE
 from mgpu.lang.trace import LaunchShape
 from mgpu.layouts.arithmetic import ceil_div
+from mgpu.layouts.groups import WARPGROUP_SIZE
 
 _COUNTS = range(24, 257, 8)
 _MOST_AT_LAUNCH = 248

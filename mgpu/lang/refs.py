@@ -155,12 +155,6 @@ def memref_unsqueeze(ref: Value, dim: int) -> Value:
     return memref_fold(ref, dim, 0)
 
 
-def is_memref_transposed(ref: Any) -> bool:
-    """Returns whether a reference's strides fail to decrease from its first dimension to its last."""
-    strides = [stride for stride, size in zip(ref_strides(ref), ref_type(ref).shape, strict=True) if size > 1]
-    return strides != sorted(strides, reverse=True)
-
-
 def is_contiguous(ref: Any) -> bool:
     """Returns whether a reference's elements lie in row-major order with no gaps."""
     shape = ref_type(ref).shape

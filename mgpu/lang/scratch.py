@@ -15,6 +15,7 @@ from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value, gpu, ir, memref
 from mgpu.ir.program import Allocation
 from mgpu.ir.targets import traced_target
+from mgpu.ir.traced_setting import holding
 from mgpu.lang.addresses import SHARED_ALIGNMENT_BYTES
 from mgpu.lang.scalars import index
 from mgpu.lang.trace import current_trace
@@ -25,14 +26,9 @@ _BUFFERS_LISTED = 24
 _artificial_limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("shared_memory_limit", default=None)
 
 
-@contextlib.contextmanager
-def artificial_shared_memory_limit(limit: int | None) -> Iterator[None]:
+def artificial_shared_memory_limit(limit: int | None) -> contextlib.AbstractContextManager[None]:
     """Refuses kernels that need more than `limit` bytes of shared memory, as a smaller GPU would."""
-    token = _artificial_limit.set(limit)
-    try:
-        yield
-    finally:
-        _artificial_limit.reset(token)
+    return holding(_artificial_limit, limit)
 
 
 @dataclasses.dataclass(frozen=True)

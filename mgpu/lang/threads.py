@@ -13,10 +13,9 @@ from mgpu.lang.control import when
 from mgpu.lang.scalars import Scalar, i32, index, minimum
 from mgpu.lang.trace import current_trace, launch_shape
 from mgpu.layouts.arithmetic import round_up
+from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
 
-WARP_SIZE = 32
-WARPS_IN_WARPGROUP = 4
-WARPGROUP_SIZE = WARP_SIZE * WARPS_IN_WARPGROUP
+WARPS_IN_WARPGROUP = WARPGROUP_SIZE // WARP_SIZE
 
 # On a shuffle that only tells ptxas that its operand is the same throughout a warp.
 UNIFORM_COPY = "mgpu.uniform_copy"

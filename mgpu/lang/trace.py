@@ -9,6 +9,8 @@ from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.program import Dim3, TensorMapSpec, Workspace
 from mgpu.ir.traced_setting import TracedSetting
+from mgpu.layouts.arithmetic import ceil_div
+from mgpu.layouts.groups import WARPGROUP_SIZE
 
 T = TypeVar("T")
 
@@ -31,7 +33,7 @@ class LaunchShape:
     @property
     def warpgroups(self) -> int:
         """The number of warpgroups in a block, the last of which may be partial."""
-        return -(-self.threads // 128)
+        return ceil_div(self.threads, WARPGROUP_SIZE)
 
     @property
     def cluster_size(self) -> int:

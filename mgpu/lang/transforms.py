@@ -10,6 +10,7 @@ from mgpu.ir.bindings import Value
 from mgpu.lang.addresses import ref_type
 from mgpu.lang.refs import memref_slice, memref_transpose, memref_unfold
 from mgpu.lang.scalars import wrap
+from mgpu.layouts.arithmetic import ceil_div
 
 T = TypeVar("T")
 
@@ -74,7 +75,7 @@ class TileTransform(MemRefTransform):
                 f"Tiles of {self.tiling} do not divide the last dimensions of {tuple(shape)}. "
                 "Take a slice of whole tiles, which a TMA copy may let reach past the edge, or pass `rounding`."
             )
-        counts = (-(-size // tile) if self.rounding is Rounding.UP else size // tile for size, tile in tiled)
+        counts = (ceil_div(size, tile) if self.rounding is Rounding.UP else size // tile for size, tile in tiled)
         return (*leading, *counts, *self.tiling)
 
     def transform_strides(self, strides: Sequence[int]) -> tuple[int, ...]:

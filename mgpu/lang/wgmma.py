@@ -11,6 +11,7 @@ from mgpu.ir.values import bitcast
 from mgpu.lang import marks
 from mgpu.lang.accumulator import WGMMAAccumulator, pin
 from mgpu.lang.array import FragmentedArray
+from mgpu.lang.barriers import check_pending_groups
 from mgpu.lang.matrix_descriptors import SharedOperand
 from mgpu.lang.scalars import condition
 from mgpu.lang.trace import launch_shape
@@ -189,7 +190,6 @@ def wgmma_commit() -> None:
 def wgmma_wait(allow_groups: int = 0) -> None:
     """Waits until at most the latest `allow_groups` committed groups are unfinished."""
     targets.require("wgmma", "wgmma_wait")
-    if not isinstance(allow_groups, int) or allow_groups < 0:
-        raise ValueError(f"allow_groups must be a static count that is not negative, and is {allow_groups!r}.")
+    check_pending_groups(allow_groups)
     with marks.waiting("tensor cores"):
         ptx.emit(f"wgmma.wait_group.sync.aligned {allow_groups};")

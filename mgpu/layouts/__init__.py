@@ -1,7 +1,7 @@
 """The layout algebra: layouts, and plans to convert, reduce, broadcast and transfer them. NumPy only."""
 
 from mgpu.layouts.convert import plan_broadcast, plan_convert
-from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, Layout, owners
+from mgpu.layouts.digits import FragmentedLayout, Layout, owners
 from mgpu.layouts.flat import WGSplatFragLayout, WGStridedFragLayout, coalesced_layout
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP, WARPGROUP_SIZE, ThreadGroup
 from mgpu.layouts.memory import Memory
@@ -25,6 +25,7 @@ from mgpu.layouts.named import (
     tmem_native_layout,
 )
 from mgpu.layouts.pictures import Picture, draw, draw_banks, draw_conversion
+from mgpu.layouts.radix import Axis, Digit
 from mgpu.layouts.reduce import plan_reduce, plan_scan
 from mgpu.layouts.staging import Scratch, ScratchTooSmall
 from mgpu.layouts.tables import from_function

@@ -1,5 +1,6 @@
-"""Integer division that rounds up."""
+"""Dividing sizes and shapes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -11,3 +12,9 @@ def ceil_div(x: Any, y: Any) -> Any:
 def round_up(size: int, multiple: int) -> int:
     """Returns the least multiple that is no smaller than `size`."""
     return ceil_div(size, multiple) * multiple
+
+
+def divides(tile: Sequence[int], shape: Sequence[int]) -> bool:
+    """Returns whether a shape's last dimensions are whole multiples of a tile."""
+    pairs = zip(reversed(tile), reversed(shape), strict=False)
+    return len(tile) <= len(shape) and all(step > 0 and size % step == 0 for step, size in pairs)

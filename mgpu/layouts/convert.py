@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Axis, Digit, Layout, Straddle, Table, offsets, row_major_strides
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.exchange import Exchange, route, stays_in_warps
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup
 from mgpu.layouts.memory import Memory
+from mgpu.layouts.radix import Axis, Digit, Straddle, Table, offsets, row_major_strides
 from mgpu.layouts.staging import Scratch, ScratchTooSmall, Staging, first_round_slots, stage
 from mgpu.layouts.transfer import plan_transfer
 

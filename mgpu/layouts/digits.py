@@ -18,46 +18,29 @@ plans are made from tables, so a plan exists even where two layouts' radices hav
 
 import abc
 import dataclasses
-import enum
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Self
 
 import numpy as np
 
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup, as_group
-
-Shape = tuple[int, ...]
-Table = np.ndarray[Any, np.dtype[np.int64]]
-Flags = np.ndarray[Any, np.dtype[np.bool_]]
+from mgpu.layouts.radix import (
+    Axis,
+    Digit,
+    Flags,
+    Shape,
+    Table,
+    merged,
+    offsets,
+    prime_digits,
+    row_major_strides,
+    split_digits,
+)
 
 MAX_SLOTS = 1 << 15
-
-
-class Axis(enum.Enum):
-    """Where a digit lives. A UNIFORM digit lives nowhere: the elements along it are equal and stored once."""
-
-    ELEMENT = "element"
-    REGISTER = "register"
-    THREAD = "thread"
-    UNIFORM = "uniform"
-
-
-@dataclasses.dataclass(frozen=True)
-class Digit:
-    """`size` positions of a hardware axis, each `stride` further along the flat index."""
-
-    size: int
-    axis: Axis
-    stride: int
-    partial: bool = False
-
-    @property
-    def end(self) -> int:
-        """The stride of the next more significant digit of the flat index."""
-        return self.size * self.stride
 
 
 class FragmentedLayout(abc.ABC):
@@ -80,9 +63,9 @@ class FragmentedLayout(abc.ABC):
         """Inverts `registers_shape`."""
 
     @property
-    @abc.abstractmethod
     def rank(self) -> int:
         """How many trailing dimensions of an array this layout speaks of."""
+        return len(self.least_shape)
 
     @property
     @abc.abstractmethod
@@ -103,83 +86,21 @@ class FragmentedLayout(abc.ABC):
         """
 
 
-class Straddle(ValueError):
-    """A digit lies across a boundary, such as the end of a row, and cannot be split there."""
+class OfOneShape(FragmentedLayout):
+    """A layout that fits its own `shape` alone."""
 
+    shape: Shape
 
-def offsets(digits: Iterable[Digit]) -> Table:
-    """Returns the flat offset of every position that `digits` count, the first digit fastest."""
-    result = np.zeros(1, np.int64)
-    for digit in digits:
-        result = (np.arange(digit.size)[:, None] * digit.stride + result).ravel()
-    return result
+    def shape_from_registers_shape(self, shape: Shape) -> Shape:
+        return self.shape
 
-
-def row_major_strides(shape: Sequence[int]) -> Shape:
-    """Returns the step that each dimension makes in the flat index."""
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-
-
-def prime_factors(number: int) -> list[int]:
-    """Returns a number's prime factors, smallest first."""
-    prime = next((p for p in range(2, math.isqrt(number) + 1) if number % p == 0), number)
-    return [prime, *prime_factors(number // prime)] if number > 1 else []
-
-
-def prime_digits(digit: Digit) -> Iterator[Digit]:
-    """Splits a digit into digits of prime size, the smallest fastest."""
-    stride = digit.stride
-    for prime in prime_factors(digit.size):
-        yield Digit(prime, digit.axis, stride, digit.partial)
-        stride *= prime
-
-
-def mixed_radix(values: Table) -> list[tuple[int, int]] | None:
-    """Inverts `offsets`: returns each digit's size and stride, or None if no digits count from `values[0]` so."""
-    digits: list[tuple[int, int]] = []
-    while len(values) > 1:
-        stride, primes = int(values[1] - values[0]), prime_factors(len(values))
-        size = next((prime for prime in primes if (np.diff(values.reshape(-1, prime)) == stride).all()), None)
-        if size is None:
-            return None
-        if digits and math.prod(digits[-1]) == stride:
-            digits[-1] = (digits[-1][0] * size, digits[-1][1])
-        else:
-            digits.append((size, stride))
-        values = values[::size]
-    return digits
-
-
-def split_digits(digits: Iterable[Digit], boundaries: Iterable[int]) -> tuple[Digit, ...]:
-    """Splits digits so that none lies across any of these strides."""
-    result = list(digits)
-    for boundary in boundaries:
-        for position, digit in enumerate(result):
-            if digit.stride < boundary < digit.end:
-                if boundary % digit.stride or digit.end % boundary:
-                    raise Straddle(f"{digit} cannot be split at stride {boundary}.")
-                low = Digit(boundary // digit.stride, digit.axis, digit.stride)
-                result[position : position + 1] = [low, Digit(digit.end // boundary, digit.axis, boundary)]
-                break
-    return tuple(result)
-
-
-def _merged(digits: Sequence[Digit]) -> tuple[Digit, ...]:
-    result: list[Digit] = []
-    for digit in (d for axis in Axis for d in digits if d.axis is axis and d.size != 1):
-        if result and (result[-1].axis, result[-1].end, result[-1].partial) == (
-            digit.axis,
-            digit.stride,
-            digit.partial,
-        ):
-            result[-1] = dataclasses.replace(result[-1], size=result[-1].size * digit.size)
-        else:
-            result.append(digit)
-    return tuple(result)
+    @property
+    def least_shape(self) -> Shape:
+        return self.shape
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout(FragmentedLayout):
+class Layout(OfOneShape):
     """The digits of one shape, in a normal form: two layouts are equal exactly when they place elements alike."""
 
     shape: Shape
@@ -191,7 +112,7 @@ class Layout(FragmentedLayout):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
-        object.__setattr__(self, "digits", _merged(self.digits))
+        object.__setattr__(self, "digits", merged(self.digits))
         object.__setattr__(self, "threads", as_group(self.threads))
         if not any(digit.partial for digit in self.digits):
             object.__setattr__(self, "unreduced_operation", None)
@@ -287,11 +208,6 @@ class Layout(FragmentedLayout):
         return tuple(factor for digit in self.along(Axis.THREAD) for factor in prime_digits(digit))
 
     @property
-    def replica_mask(self) -> int:
-        """The `thread_bits` that do not change what a thread holds."""
-        return sum(1 << bit for bit, digit in enumerate(self.thread_bits()) if not digit.stride)
-
-    @property
     def partial_mask(self) -> int:
         """The `thread_bits` across which a reduction is unfinished."""
         return sum(1 << bit for bit, digit in enumerate(self.thread_bits()) if digit.partial)
@@ -317,17 +233,6 @@ class Layout(FragmentedLayout):
 
     def registers_shape(self, shape: Sequence[int]) -> Shape:
         return (self.bind(shape).count(Axis.REGISTER),)
-
-    def shape_from_registers_shape(self, shape: Shape) -> Shape:
-        return self.shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def least_shape(self) -> Shape:
-        return self.shape
 
     def drop(self, axes: Sequence[int]) -> list[tuple[Digit, int]]:
         """Returns the digits, split at the edges of `axes`, each with its stride once `axes` are gone (0 if it is)."""

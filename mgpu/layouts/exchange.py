@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgpu.layouts.digits import Table
+from mgpu.layouts.arithmetic import ceil_div
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP, ThreadGroup
+from mgpu.layouts.radix import Table
 
 
 class Select(NamedTuple):
@@ -23,6 +24,12 @@ class Shuffle(NamedTuple):
 
     source: int
     lanes: Table
+
+    @property
+    def distance(self) -> int | None:
+        """The XOR that takes every lane to the one it reads, if there is one."""
+        distances = self.lanes ^ np.arange(len(self.lanes)) % WARP_SIZE
+        return int(distances[0]) if (distances == distances[0]).all() else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +51,7 @@ class Exchange:
     @property
     def words(self) -> int:
         """The 32-bit words in one value."""
-        return -(-self.inputs.shape[1] * self.element_bits // 32)
+        return ceil_div(self.inputs.shape[1] * self.element_bits, 32)
 
     @property
     def shuffles(self) -> int:

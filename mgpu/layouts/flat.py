@@ -6,14 +6,15 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, Layout, Shape, row_major_strides
+from mgpu.layouts.digits import FragmentedLayout, Layout, OfOneShape
 from mgpu.layouts.groups import WARPGROUP, WARPGROUP_SIZE, ThreadGroup, as_group
+from mgpu.layouts.radix import Axis, Digit, Shape, row_major_strides
 
 WIDEST_ACCESS_BITS = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class _OfOneShape(FragmentedLayout):
+class _Flat(OfOneShape):
     shape: Shape = ()
 
     def __post_init__(self) -> None:
@@ -32,20 +33,9 @@ class _OfOneShape(FragmentedLayout):
     def resized(self, shape: Shape) -> Self:
         return dataclasses.replace(self, shape=shape)
 
-    def shape_from_registers_shape(self, shape: Shape) -> Shape:
-        return self.shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def least_shape(self) -> Shape:
-        return self.shape
-
 
 @dataclasses.dataclass(frozen=True)
-class WGSplatFragLayout(_OfOneShape):
+class WGSplatFragLayout(_Flat):
     """Every element is the same value, which each thread holds in one scalar register."""
 
     def _digits(self, size: int) -> tuple[Digit, ...]:
@@ -64,7 +54,7 @@ class WGSplatFragLayout(_OfOneShape):
 
 
 @dataclasses.dataclass(frozen=True)
-class WGStridedFragLayout(_OfOneShape):
+class WGStridedFragLayout(_Flat):
     """Runs of `vec_size` elements, in row-major order, go to one thread after another."""
 
     vec_size: int = 1

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from mgpu.layouts.digits import Table
 from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.memory import CHUNK_BITS
+from mgpu.layouts.radix import Table
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mgpu.layouts.arithmetic import ceil_div
-from mgpu.layouts.digits import Table
+from mgpu.layouts.radix import Table
 
 SWIZZLES = (16, 32, 64, 128)
 LINE_BITS = 128 * 8  # One row of shared memory's 32 banks.

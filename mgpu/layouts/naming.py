@@ -1,19 +1,24 @@
 """Names for layouts, as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mgpu.layouts import named
+from mgpu.layouts.arithmetic import divides
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.tiled import TiledLayout
 
 NAMED = {name: layout for name, layout in vars(named).items() if isinstance(layout, TiledLayout)}
 
 
+def shape_text(sizes: Iterable[int], between: str = "x") -> str:
+    """Writes a shape."""
+    return between.join(map(str, sizes)) or "a scalar"
+
+
 def fits(spelling: TiledLayout, shape: Sequence[int]) -> bool:
     """Returns whether a layout divides a shape, and speaks of its last two dimensions if it has two."""
     tile = spelling.base_tile_shape
-    pairs = zip(reversed(tile), reversed(shape), strict=False)
-    return min(2, len(shape)) <= len(tile) <= len(shape) and all(size % step == 0 for step, size in pairs)
+    return min(2, len(shape)) <= len(tile) and divides(tile, shape)
 
 
 def describe(layout: Layout) -> str:

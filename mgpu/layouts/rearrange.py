@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, Layout, Shape, Table, mixed_radix
+from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.groups import WARPGROUP
+from mgpu.layouts.radix import Axis, Digit, Shape, Table, mixed_radix
 from mgpu.layouts.tables import from_table
 
 

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Axis, Digit, Layout, Table, offsets, prime_digits
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.groups import WARP_SIZE, ThreadGroup
+from mgpu.layouts.radix import Axis, Digit, Table, offsets, prime_digits
 
 # More parts than this are gathered in several trips, since every thread reads them all.
 _MOST_PARTS = 32

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Axis, Digit, Layout, Straddle, Table, offsets, prime_digits, split_digits
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.matrices import MatrixShape
 from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, Memory
+from mgpu.layouts.radix import Axis, Digit, Straddle, Table, offsets, prime_digits, split_digits
 from mgpu.layouts.transfer import TransferPlan, plan_transfer
 
 BARRIER_COST = 24

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import MAX_SLOTS, Axis, Digit, Flags, Layout, Straddle, Table, mixed_radix
+from mgpu.layouts.digits import MAX_SLOTS, Layout
 from mgpu.layouts.flat import coalesced_layout
 from mgpu.layouts.groups import MAX_THREADS, ThreadGroup
+from mgpu.layouts.radix import Axis, Digit, Flags, Straddle, Table, mixed_radix
 
 MAX_PLACES = 1 << 20
 # A kernel carries an irregular layout's table with it.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Table
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
+from mgpu.layouts.radix import Table
 from mgpu.layouts.tiled import Replicated, TiledLayout
 from mgpu.layouts.tiling import Tiling
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from mgpu.layouts import rearrange
 from mgpu.layouts.convert import plan_convert
-from mgpu.layouts.digits import Layout, Shape, Table
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
+from mgpu.layouts.radix import Shape, Table
 from mgpu.layouts.tensor_memory import TMEMLayout
 
 _MOST_WORDS = 64

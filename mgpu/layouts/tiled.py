@@ -6,16 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from mgpu.layouts.digits import (
-    Axis,
-    Digit,
-    FragmentedLayout,
-    Layout,
-    Shape,
-    pending_operation,
-    row_major_strides,
-)
+from mgpu.layouts.digits import FragmentedLayout, Layout, pending_operation
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
+from mgpu.layouts.radix import Axis, Digit, Shape, row_major_strides
 from mgpu.layouts.tiling import Part, Tiling
 
 
@@ -72,10 +65,6 @@ class TiledLayout(FragmentedLayout):
     @property
     def least_shape(self) -> Shape:
         return self.base_tile_shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.base_tile_shape)
 
     @functools.cached_property
     def _parts(self) -> list[Part]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mgpu.layouts.digits import Shape
+from mgpu.layouts.radix import Shape
 
 
 class Part(NamedTuple):

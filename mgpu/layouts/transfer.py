@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgpu.layouts.digits import Layout, Table
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.flat import WIDEST_ACCESS_BITS
 from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.matrices import MatrixShape, find_matrices
 from mgpu.layouts.memory import CHUNK_BITS, Memory
+from mgpu.layouts.radix import Table
 
 _STAGGER_DISTANCES = (1, 2, 4, 8, 16)
 
@@ -55,6 +56,11 @@ class TransferPlan:
     def conflict_factor(self) -> float:
         """How many times longer bank conflicts, or scattered global accesses, make the transfer."""
         return self.passes / self.ideal_passes
+
+    @property
+    def bank_conflicts(self) -> str:
+        """The conflicts in shared memory, in words."""
+        return f"{self.conflict_factor:.2g}-way bank conflicts" if self.conflict_factor > 1 else "no bank conflicts"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from mgpu.ir import types
 from mgpu.layouts import Axis, Digit, Layout, Replicated, ThreadGroup, TiledLayout, Tiling, WGStridedFragLayout
-from mgpu.layouts.digits import MAX_SLOTS, FragmentedLayout, Shape, prime_factors, row_major_strides
+from mgpu.layouts.arithmetic import ceil_div
+from mgpu.layouts.digits import MAX_SLOTS, FragmentedLayout
 from mgpu.layouts.groups import WARPGROUP_SIZE
+from mgpu.layouts.radix import Shape, prime_factors, row_major_strides
 from mgpu.layouts.tables import from_table
 
 _DTYPES = ("int32", "float32", "int16", "float16", "bfloat16", "int8", "uint8", "uint16", "uint32")
@@ -104,7 +106,7 @@ def group_layouts(draw: st.DrawFn, shape: Sequence[int], threads: ThreadGroup, *
     """Draws layouts of `shape` over a group. Now and then one is `irregular`: a shuffled table, with gaps."""
     size = math.prod(shape)
     if irregular and size <= _LARGEST_SHUFFLE and not draw(st.integers(0, 4)) < 4:
-        slots = -(-size // len(threads))
+        slots = ceil_div(size, len(threads))
         places = np.arange(slots * len(threads))
         np.random.default_rng(draw(st.integers(0, 1 << 16))).shuffle(places[slots:])
         return from_table(shape, np.where(places < size, places, -1).reshape(-1, slots), threads)

@@ -57,11 +57,6 @@ def shape(text: str) -> tuple[int, ...]:
         raise ValueError(f"{text!r} is not a shape. Write positive sizes, as in 64x32.") from None
 
 
-def shape_text(sizes: Iterable[int], between: str = "x") -> str:
-    """Writes a shape."""
-    return between.join(map(str, sizes))
-
-
 def plain(name: str) -> str:
     """Drops what people vary in a name: its case and its punctuation."""
     return re.sub(r"[\W_]", "", name.lower())

@@ -25,6 +25,10 @@ def test_the_programs_use_every_kind_of_op():
     assert kinds >= {"load", "pointwise", "cast", "broadcast", "reduce", "transpose", "slice", "loop", "wgmma"}
 
 
+def total_cost(factors, choice):
+    return float(sum(costs.table[tuple(choice[v] for v in costs.variables)] for costs in factors))
+
+
 def brute_force(sizes, factors):
     total = np.zeros(sizes)
     choices = np.indices(sizes, sparse=True)
@@ -40,7 +44,7 @@ def test_the_inferred_cost_is_the_least_of_all_choices(monkeypatch):
         choice, sizes = solve(problem), [variable.size for variable in problem.variables]
         if 100 <= math.prod(sizes) <= 1 << 20:
             factors = [constraint.costs for constraint in problem.constraints]
-            compared.append((solver.total_cost(factors, choice), brute_force(sizes, factors)))
+            compared.append((total_cost(factors, choice), brute_force(sizes, factors)))
         return choice
 
     monkeypatch.setattr(inference.Problem, "solve", solve_and_compare)
@@ -56,4 +60,4 @@ def test_the_solver_is_exact_on_dense_little_problems(seed):
     sizes = rng.integers(1, 5, 8).tolist()
     scopes = [tuple(rng.integers(8, size=rng.integers(1, 4)).tolist()) for _ in range(16)]
     factors = [solver.Costs(scope, rng.random([sizes[v] for v in scope])) for scope in scopes]
-    assert solver.total_cost(factors, solver.minimise(sizes, factors)) == pytest.approx(brute_force(sizes, factors))
+    assert total_cost(factors, solver.minimise(sizes, factors)) == pytest.approx(brute_force(sizes, factors))

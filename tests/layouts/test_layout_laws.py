@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from mgpu import layouts, testing
 from mgpu.layouts import Memory, Scratch, ScratchTooSmall, owners, rearrange
-from mgpu.layouts.digits import Straddle, row_major_strides
 from mgpu.layouts.exchange import Exchange
 from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED
+from mgpu.layouts.radix import Straddle, row_major_strides
 
 law = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 MATRICES = (M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED)

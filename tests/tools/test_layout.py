@@ -28,7 +28,7 @@ def test_each_cell_names_a_holder_of_its_element(layout):
 
 def test_a_notebook_gets_svg():
     texts = [node.text for node in ElementTree.fromstring(layouts.WGMMA_LAYOUT._repr_svg_()).iter()]
-    assert "WGMMA_LAYOUT, 64×8" in texts and "127:2-3" in texts
+    assert "WGMMA_LAYOUT, 64x8" in texts and "127:2-3" in texts
 
 
 @pytest.mark.parametrize("matrices", [(), (M8N8,)])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mgpu.dialect import tile_ops
-from mgpu.dialect.candidates import Candidates, travel_bits
+from mgpu.dialect.candidates import Candidates
 from mgpu.dialect.definition import read
 from mgpu.dialect.rules.pointwise import ELEMENTWISE, read_as, splat
 from mgpu.dialect.rules.rule import Rule, Site, Step, Way
@@ -21,8 +21,8 @@ from mgpu.lang.array.operators import Operator
 from mgpu.lang.refs import memref_slice
 from mgpu.lang.threads import warpgroup_barrier
 from mgpu.layouts import TCGEN05_LAYOUT, WGMMA_LAYOUT, Layout, Memory, plan_reduce, plan_transfer, rearrange
-from mgpu.layouts.digits import Shape
 from mgpu.layouts.naming import fits
+from mgpu.layouts.radix import Shape
 from mgpu.layouts.staging import BARRIER_COST
 
 # vector.kind's spelling, the reduction, and whether it reads integers as signed.
@@ -142,7 +142,7 @@ def _slice_ways(site: Site, candidates: Candidates) -> Iterator[Way]:
     for source, result in _mapped(candidates.of(tile), sliced):
         yield Way((source,), (result,) * len(site.definitions))
     # A slice that cuts through the threads' shares is stored whole and loaded again.
-    bits, size = max(8, travel_bits(tile)), math.prod(tile.shape)
+    bits, size = max(8, types.stored_bits(tile.element_type)), math.prod(tile.shape)
     if candidates.scratch(size * bits // 8).size_bytes == size * bits // 8:
         results = tuple(map(candidates.default, site.outputs))
         for source in candidates.of(tile):

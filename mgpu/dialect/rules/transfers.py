@@ -36,7 +36,7 @@ def _cost(step: Step, placed: Placed, layout: Layout, matrices: tuple[MatrixShap
     means = "matrix instructions" if plan.matrix else "accesses"
     width = len(plan.accesses[0].slots) * view.memory.element_bits / 8
     if view.memory.shared:
-        quality = f"{plan.conflict_factor:.2g}-way bank conflicts" if plan.conflict_factor > 1 else "no bank conflicts"
+        quality = plan.bank_conflicts
     else:
         quality = (
             f"{plan.conflict_factor:.2g} times the least memory traffic" if plan.conflict_factor > 1 else "coalesced"

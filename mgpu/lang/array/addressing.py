@@ -12,9 +12,10 @@ from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang.addresses import element_bits, known_alignment, ref_strides, ref_type
 from mgpu.lang.array.thread_values import offset_type, per_thread, split_index
 from mgpu.lang.scalars import convert
-from mgpu.layouts.digits import Layout, Shape, Table
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED, MatrixShape
 from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, SWIZZLES, Memory
+from mgpu.layouts.radix import Shape, Table
 from mgpu.layouts.transfer import Access, TransferPlan
 
 Dimensions = tuple[tuple[tuple[int, int], ...], ...]

@@ -78,7 +78,7 @@ def _bf16_inwards(x: Value) -> Value:
     if targets.has("bf16"):
         return _cvt("rz", x, ir.BF16Type.get())
     # Cutting a NaN's mantissa short could leave infinity.
-    x = arith.select(arith.cmpf(arith.CmpFPredicate.UNO, x, x), types.c(math.nan, x.type), x)
+    x = arith.select(narrow_floats.is_nan(x), types.c(math.nan, x.type), x)
     bits = bitcast(x, like(x, types.integer(32)))
     halves = arith.trunci(like(x, types.integer(16)), arith.shrui(bits, types.c(16, bits.type)))
     return bitcast(halves, like(x, ir.BF16Type.get()))
@@ -110,7 +110,7 @@ def _to_integer(x: Value, ty: Type, signed: bool) -> Value:
     result = _cvt("rzi", x, types.integer(max(ty.width, 32)), to_signed=signed)
     if 64 in (ty.width, x.type.element_type.width):
         # With a 64-bit side, the instruction turns NaN into the sign bit.
-        result = arith.select(arith.cmpf(arith.CmpFPredicate.UNO, x, x), types.c(0, result.type), result)
+        result = arith.select(narrow_floats.is_nan(x), types.c(0, result.type), result)
     if ty.width >= 32:
         return result
     largest = (1 << ty.width - signed) - 1

@@ -1,24 +1,19 @@
-"""Reductions and scans of references and of tuples of arrays, and the searches for the largest elements."""
+"""Reductions and scans of references and of tuples of arrays."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from mgpu.ir import types
-from mgpu.ir.bindings import Value, ir
+from mgpu.ir.bindings import Value
+from mgpu.lang.addresses import is_reference
 from mgpu.lang.array.fragmented_array import FragmentedArray
 from mgpu.lang.array.operators import Operator
 from mgpu.lang.array.parts import Combiner, Part, take
 from mgpu.lang.array.reducing import reduce_together, scan_together
-from mgpu.lang.array.shaping import checked_axes
 from mgpu.lang.array.slots import Slots, length_of, per_word
 from mgpu.lang.groups import group_barrier
-from mgpu.layouts.digits import Axis, Digit, Layout
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.groups import ThreadGroup
-
-MAX_TOP_K = 256
+from mgpu.layouts.radix import Axis, Digit
 
 
 def reduce(
@@ -49,7 +44,7 @@ def reduce(
     else:
         (total,) = reduce_together(arrays, _combiner(op, arrays, False), axis, scratch)
     if initial is not None:
-        if _is_reference(initial):
+        if is_reference(initial):
             options: Any = {"layout": total._spelt_out().layout, "is_signed": total.is_signed, "optimized": False}
             start = FragmentedArray.load_untiled(initial, **options)
         else:
@@ -59,7 +54,7 @@ def reduce(
         total = total.apply(name, start, total) if name else op(start, total)  # type: ignore[operator]
     if out is not None:
         group = total._spelt_out().digits.threads
-        if _is_reference(initial) or _is_reference(x):
+        if is_reference(initial) or is_reference(x):
             group_barrier(group)  # Other threads may still be reading what `out` holds.
         total.store_untiled(out, optimized=False)
         group_barrier(group)
@@ -97,16 +92,12 @@ def scan(
     return tuple(results) if is_tuple else results[0]
 
 
-def _is_reference(x: Any) -> bool:
-    return isinstance(x, ir.Value) and isinstance(x.type, ir.MemRefType)
-
-
 def _arrays(x: Any, threads: ThreadGroup | None, is_signed: bool | None) -> list[FragmentedArray]:
     members = list(x) if isinstance(x, (tuple, list)) else [x]
-    if not members or not all(isinstance(member, FragmentedArray) or _is_reference(member) for member in members):
+    if not members or not all(isinstance(member, FragmentedArray) or is_reference(member) for member in members):
         raise TypeError(f"Expected a FragmentedArray, a reference or a tuple of them, and got {x!r}.")
     return [
-        FragmentedArray.load_strided(member, threads=threads, is_signed=is_signed) if _is_reference(member) else member
+        FragmentedArray.load_strided(member, threads=threads, is_signed=is_signed) if is_reference(member) else member
         for member in members
     ]
 
@@ -135,66 +126,3 @@ def _combiner(op: Callable[[Any, Any], Any], arrays: Sequence[FragmentedArray], 
         return take([array.slots() for array in checked], range(count))
 
     return Combiner(combine)
-
-
-def _best(x: FragmentedArray, index: FragmentedArray, op: str, dim: int, scratch: Value | None) -> tuple[Any, Any]:
-    """Returns the extreme along an axis, and the least index that has it. Both can use `redux`."""
-    best = x.reduce(op, dim, scratch)
-    is_best = x == _spread_along(best, x, dim)
-    if types.is_float(x.mlir_dtype):
-        is_best |= x != x
-    return best, is_best.select(index, x.shape[dim]).reduce("min", dim, scratch)
-
-
-def _spread_along(reduced: FragmentedArray, like: FragmentedArray, dim: int) -> FragmentedArray:
-    return reduced.broadcast_in_dim(like.shape, [d for d in range(len(like.shape)) if d != dim], like.layout)
-
-
-def _with_index(x: FragmentedArray, axis: int, scratch: Value | None) -> tuple[FragmentedArray, FragmentedArray, int]:
-    (dim,) = checked_axes(axis, len(x.shape))
-    x = x._operands_of(Operator("max"))._reducible((dim,), scratch)
-    return x, FragmentedArray.broadcasted_iota(np.int32, x.shape, dim, x.layout), dim
-
-
-def argmax(x: FragmentedArray, axis: int, scratch: Value | None = None) -> FragmentedArray:
-    """Returns the i32 index of the first largest element along an axis. NaN counts as largest, as in NumPy."""
-    x, index, dim = _with_index(x, axis, scratch)
-    found: FragmentedArray = _best(x, index, "max", dim, scratch)[1]
-    return found
-
-
-def argmin(x: FragmentedArray, axis: int, scratch: Value | None = None) -> FragmentedArray:
-    """Returns the i32 index of the first smallest element along an axis. NaN counts as smallest, as in NumPy."""
-    x, index, dim = _with_index(x, axis, scratch)
-    found: FragmentedArray = _best(x, index, "min", dim, scratch)[1]
-    return found
-
-
-def top_k(
-    x: FragmentedArray, k: int, axis: int = -1, scratch: Value | None = None
-) -> tuple[FragmentedArray, FragmentedArray]:
-    """Returns the `k` largest elements along an axis, largest first, and their i32 indices.
-
-    Of equal elements the earlier comes first, and NaN counts as largest.
-    """
-    left, index, dim = _with_index(x, axis, scratch)
-    if not isinstance(k, int) or not 0 < k <= min(x.shape[dim], MAX_TOP_K):
-        raise ValueError(f"k must be an integer from 1 to the axis's {x.shape[dim]}, at most {MAX_TOP_K}, not {k!r}.")
-    lowest, winners = Operator("max").identity(left.mlir_dtype, left.is_signed), []
-    for _ in range(k):
-        winners.append(_best(left, index, "max", dim, scratch))
-        is_taken = index == _spread_along(winners[-1][1], left, dim)
-        left, index = is_taken.select(lowest, left), is_taken.select(x.shape[dim], index)
-    values, indices = (_stacked(column, left.digits.reduce((dim,)), dim) for column in zip(*winners, strict=True))
-    return values._cast(x.mlir_dtype, x.is_signed), indices
-
-
-def _stacked(arrays: Sequence[FragmentedArray], layout: Layout, dim: int) -> FragmentedArray:
-    """Joins arrays of one layout along a new dimension, which lies within each thread."""
-    shape, count = (len(arrays), *layout.shape), len(arrays)
-    stacked = dataclasses.replace(
-        layout, shape=shape, digits=(*layout.digits, Digit(count, Axis.REGISTER, layout.size))
-    )
-    slots = Slots(register for array in arrays for register in array.to_layout(layout).registers.flat)
-    result = FragmentedArray.from_slots(slots, shape, stacked, arrays[0].is_signed)
-    return result.transpose([*range(1, dim + 1), 0, *range(dim + 1, len(shape))])

@@ -17,9 +17,10 @@ from mgpu.lang.array.slots import Slots, like, per_word
 from mgpu.lang.groups import default_group
 from mgpu.lang.scalars import unwrap
 from mgpu.layouts.convert import reaches
-from mgpu.layouts.digits import FragmentedLayout, Layout, Shape
+from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import WGSplatFragLayout, WGStridedFragLayout, coalesced_layout, uniform_layout
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup
+from mgpu.layouts.radix import Shape
 
 
 def register_array(values: Sequence[Value], shape: Shape) -> np.ndarray[Any, Any]:

@@ -45,7 +45,8 @@ def _compare(predicate: str, x: Value, number: int) -> Value:
     return arith.cmpi(getattr(arith.CmpIPredicate, predicate), x, _k(number, x))
 
 
-def _is_nan(x: Value) -> Value:
+def is_nan(x: Value) -> Value:
+    """Returns which elements are NaN."""
     return arith.cmpf(arith.CmpFPredicate.UNO, x, x)
 
 
@@ -123,7 +124,7 @@ def _encode(x: Value, ty: Type) -> Value:
     lacks_negative_zero = bool(np.isnan(_values_of(ty)[sign_bit]))
     if lacks_negative_zero:
         signed = arith.select(_compare("eq", code, 0), code, signed)
-    return arith.select(_is_nan(x), _k(sign_bit if lacks_negative_zero else sign_bit - 1, bits), signed)
+    return arith.select(is_nan(x), _k(sign_bit if lacks_negative_zero else sign_bit - 1, bits), signed)
 
 
 def _decode_e8m0(codes: Value) -> Value:
@@ -140,4 +141,4 @@ def _encode_e8m0(x: Value, rounding: Rounding) -> Value:
         raised = arith.addi(bits, _k((1 << _F32_MANTISSA) - 1, bits))
         bits = arith.select(_compare("ule", bits, _E8M0_SMALLEST_AS_F32), bits, raised)
     code = arith.minui(arith.shrui(bits, _k(_F32_MANTISSA, bits)), _k(_E8M0_NAN - 1, bits))
-    return arith.select(_is_nan(x), _k(_E8M0_NAN, bits), code)
+    return arith.select(is_nan(x), _k(_E8M0_NAN, bits), code)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from mgpu.ir import types
 from mgpu.ir.bindings import Value, arith
 from mgpu.lang import groups
 from mgpu.lang.array import relayout
@@ -48,7 +49,8 @@ def from_lane(part: Part, distance: int, threads: ThreadGroup) -> Part:
     """Returns a part as the lane at an XOR distance has it."""
 
     def shuffled(vector: Value) -> Value:
-        wide = relayout.widened(vector, relayout.plan_bits(source := Slots([vector])))
+        source = Slots([vector])
+        wide = relayout.widened(vector, types.stored_bits(source.element_type))
         words = [groups.shuffle(word, "bfly", distance, threads) for word in words_of(wide)]
         return relayout.narrowed(from_words(words, wide.type), source)
 

@@ -14,7 +14,8 @@ from mgpu.lang.array.operators import Operator
 from mgpu.lang.array.reducing import reduced_layout, splittable
 from mgpu.lang.array.shaping import checked_axes
 from mgpu.lang.array.thread_values import holds
-from mgpu.layouts.digits import Axis, Digit, FragmentedLayout, offsets
+from mgpu.layouts.digits import FragmentedLayout
+from mgpu.layouts.radix import Axis, Digit, offsets
 from mgpu.layouts.tables import padded
 
 

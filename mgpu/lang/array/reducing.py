@@ -14,8 +14,9 @@ from mgpu.lang.array.parts import Combiner, Part
 from mgpu.lang.array.scan import Scan
 from mgpu.lang.array.shaping import Shaping, checked_axes
 from mgpu.lang.array.thread_values import presence
-from mgpu.layouts.digits import FragmentedLayout, Layout, Shape, Straddle
+from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import coalesced_layout, uniform_layout
+from mgpu.layouts.radix import Shape, Straddle
 from mgpu.layouts.reduce import plan_reduce, plan_scan
 from mgpu.layouts.tables import padded
 

@@ -10,8 +10,8 @@ from mgpu.lang.array.operators import Builder
 from mgpu.lang.array.parts import Combiner, Part
 from mgpu.lang.array.slots import Slots
 from mgpu.lang.array.thread_values import holds
-from mgpu.layouts.digits import Table
 from mgpu.layouts.groups import WARP_SIZE
+from mgpu.layouts.radix import Table
 from mgpu.layouts.reduce import ReducePlan
 
 

@@ -4,8 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import numpy as np
-
 from mgpu.ir import types
 from mgpu.ir.bindings import Value, arith
 from mgpu.ir.values import bitcast, memref_ptr
@@ -18,9 +16,9 @@ from mgpu.lang.array.slots import Slots, from_words, like, words_of
 from mgpu.lang.array.thread_values import has_bits, per_thread, presence
 from mgpu.lang.refs import is_contiguous
 from mgpu.layouts.convert import NO_SCRATCH, ConvertPlan, plan_convert
-from mgpu.layouts.digits import Layout, Table
-from mgpu.layouts.exchange import Exchange, Select
-from mgpu.layouts.groups import WARP_SIZE, ThreadGroup
+from mgpu.layouts.digits import Layout
+from mgpu.layouts.exchange import Exchange, Select, Shuffle
+from mgpu.layouts.groups import ThreadGroup
 from mgpu.layouts.staging import Scratch, Staging
 
 
@@ -47,13 +45,7 @@ def convert(
 ) -> Slots:
     """Plans a conversion and carries it out."""
     room = room_between(source, target, scratch)
-    return run(plan_convert(source, target, plan_bits(slots), room, what), slots, scratch)
-
-
-def plan_bits(slots: Slots) -> int:
-    """Returns the width in which elements travel: a bool takes a byte."""
-    bits = types.bitwidth(slots.element_type)
-    return 8 if bits == 1 else bits
+    return run(plan_convert(source, target, types.stored_bits(slots.element_type), room, what), slots, scratch)
 
 
 def run(plan: ConvertPlan, source: Slots, scratch: Value | None) -> Slots:
@@ -79,11 +71,10 @@ def narrowed(vector: Value, source: Slots) -> Value:
     return bitcast(resize_packed(vector, bits), like(vector, source.element_type))
 
 
-def _shuffle_source(lanes: Table, warps: ThreadGroup) -> tuple[str, Value | int]:
-    distances = lanes ^ np.arange(len(lanes)) % WARP_SIZE
-    if (distances == distances[0]).all():
-        return "bfly", int(distances[0])
-    return "idx", per_thread(lanes, types.integer(32), warps)
+def _shuffle_source(step: Shuffle, warps: ThreadGroup) -> tuple[str, Value | int]:
+    if step.distance is not None:
+        return "bfly", step.distance
+    return "idx", per_thread(step.lanes, types.integer(32), warps)
 
 
 def _exchange(plan: Exchange, source: Slots) -> Slots:
@@ -91,7 +82,7 @@ def _exchange(plan: Exchange, source: Slots) -> Slots:
         return source.renumbered(plan.outputs.ravel().tolist(), plan.inputs[list(plan.results)].ravel().tolist())
     warps = plan.threads.warps
     controls: list[Any] = [
-        has_bits(1 << s.bit, warps) if isinstance(s, Select) else _shuffle_source(s.lanes, warps) for s in plan.steps
+        has_bits(1 << s.bit, warps) if isinstance(s, Select) else _shuffle_source(s, warps) for s in plan.steps
     ]
     pieces, order = [], []
     together = max(1, 32 // plan.element_bits)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from mgpu.ir import types
 from mgpu.ir.bindings import Value, ir
 from mgpu.lang.array import relayout, unreduced
 from mgpu.lang.array.arithmetic import Arithmetic
@@ -13,8 +14,9 @@ from mgpu.lang.array.core import bind
 from mgpu.lang.indexing import parse_indices
 from mgpu.layouts import named, rearrange
 from mgpu.layouts.convert import plan_broadcast
-from mgpu.layouts.digits import FragmentedLayout, Shape
+from mgpu.layouts.digits import FragmentedLayout
 from mgpu.layouts.flat import WGSplatFragLayout, uniform_layout
+from mgpu.layouts.radix import Shape
 
 
 def checked_axes(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
@@ -102,7 +104,7 @@ class Shaping(Arithmetic):
         if target.partial_mask:
             raise ValueError("A broadcast cannot make a layout with unreduced dims. Use reduce, with target_layout=.")
         room = relayout.room_between(self.digits, target, scratch)
-        plan, copies = plan_broadcast(self.digits, target, dims, relayout.plan_bits(slots), room)
+        plan, copies = plan_broadcast(self.digits, target, dims, types.stored_bits(slots.element_type), room)
         return self.from_slots(
             relayout.run(plan, slots, scratch).picked(copies.tolist()), shape, layout, self.is_signed
         )

@@ -10,6 +10,7 @@ from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Type, Value, arith, ir, vector
 from mgpu.ir.values import bitcast, vector_element, vector_of
 from mgpu.lang.scalars import defining_op
+from mgpu.layouts.arithmetic import ceil_div
 
 
 def length_of(value: Value) -> int:
@@ -42,7 +43,7 @@ def words_of(value: Value) -> list[Value]:
     bits = types.bitwidth(value.type)
     if bits <= 32:
         return [resize_integer(bitcast(value, types.integer(bits)), 32)]
-    count = -(-bits // 32)
+    count = ceil_div(bits, 32)
     if bits % 32:
         value = resize_integer(bitcast(value, types.integer(bits)), 32 * count)
     packed = bitcast(value, ir.VectorType.get((count,), types.integer(32)))

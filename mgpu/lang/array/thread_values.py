@@ -11,9 +11,10 @@ from mgpu.ir.bindings import Type, Value, arith, ir, vector
 from mgpu.lang import groups
 from mgpu.lang.array.slots import Slots
 from mgpu.lang.scalars import all_of, convert, i32, index, unwrap
-from mgpu.layouts.digits import Flags, Layout, Table, mixed_radix
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.exchange import Select, SelectTree
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup
+from mgpu.layouts.radix import Flags, Table, mixed_radix
 
 _MOST_SELECTS = 16  # Past this, a load from a constant table is cheaper.
 

@@ -16,10 +16,11 @@ from mgpu.lang.array.slots import Slots, words_of
 from mgpu.lang.array.thread_values import both, presence
 from mgpu.lang.clusters import get_cluster_ref
 from mgpu.lang.scalars import condition, unwrap
-from mgpu.layouts.digits import FragmentedLayout, Layout, Shape
+from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import WIDEST_ACCESS_BITS, WGStridedFragLayout
 from mgpu.layouts.groups import ThreadGroup
 from mgpu.layouts.named import WGMMA_LAYOUT
+from mgpu.layouts.radix import Shape
 from mgpu.layouts.transfer import TransferPlan, TransferPlanDerivationError, plan_transfer
 
 _TOLERATED_CONFLICT = 2

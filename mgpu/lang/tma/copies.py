@@ -10,7 +10,7 @@ from mgpu.ir.bindings import Value
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang import marks, scalars
 from mgpu.lang.addresses import element_bits, is_smem_ref, known_alignment
-from mgpu.lang.barriers import BarrierRef
+from mgpu.lang.barriers import BarrierRef, check_pending_groups
 from mgpu.lang.clusters import cluster_collective_mask, get_cluster_ptr
 from mgpu.lang.control import loop
 from mgpu.lang.refs import is_contiguous
@@ -225,7 +225,6 @@ def commit_stores() -> None:
 
 def await_stores(allow_groups: int, read_only: bool) -> None:
     """Waits until at most `allow_groups` of the thread's groups of stores are unfinished."""
-    if not isinstance(allow_groups, int) or allow_groups < 0:
-        raise ValueError(f"allow_groups must be a static count that is not negative, and is {allow_groups!r}.")
+    check_pending_groups(allow_groups)
     with marks.waiting("TMA stores"):
         ptx.emit(f"cp.async.bulk.wait_group{'.read' if read_only else ''} {allow_groups};")

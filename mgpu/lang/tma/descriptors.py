@@ -12,6 +12,7 @@ from mgpu.lang.addresses import element_bits, origin_of, parameter_number
 from mgpu.lang.threads import single_thread_predicate
 from mgpu.lang.tma.region import Dimension
 from mgpu.lang.trace import current_trace
+from mgpu.layouts.arithmetic import ceil_div
 
 # TMA addresses global memory in units of 16 bytes.
 UNIT_BITS = 128
@@ -45,7 +46,7 @@ def base_of(gmem_ref: Value) -> Base:
     if not unit:
         return Base(buffer, origin.static_bits // 8, None)
     offset_bits: Any = sum(scalars.index(position) * bits for position, bits in origin.dynamic)
-    extent = -(-math.prod(origin.root.type.shape) * element_bits(origin.root) // unit)
+    extent = ceil_div(math.prod(origin.root.type.shape) * element_bits(origin.root), unit)
     return Base(buffer, origin.static_bits // 8, Dimension(extent, unit, offset_bits // unit, 1, in_bounds=True))
 
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Layout, Table
+from mgpu.layouts.digits import Layout
 from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.memory import BANK_BITS, CHUNK_BITS, LINE_BITS, Memory, lanes_in_a_pass
-from mgpu.layouts.naming import describe
-from mgpu.layouts.pictures.elements import cropping, element_panel, shape_text
+from mgpu.layouts.naming import describe, shape_text
+from mgpu.layouts.pictures.elements import cropping, element_panel
 from mgpu.layouts.pictures.picture import Cell, Panel, Picture, pastel
+from mgpu.layouts.radix import Table
 from mgpu.layouts.transfer import Access, TransferPlan, plan_transfer
 
 _BANKS = LINE_BITS // BANK_BITS
@@ -23,8 +24,7 @@ def describe_transfer(plan: TransferPlan, memory: Memory, is_store: bool) -> str
     if plan.matrix:
         name = ("stmatrix" if is_store else "ldmatrix") + ".trans" * bool(plan.matrix.transposed_bits)
     staggered = "" if plan.stagger_bit is None else ", staggered across lanes,"
-    conflicts = f"{plan.conflict_factor:.3g}-way bank conflicts" if plan.conflict_factor > 1 else "no bank conflicts"
-    return f"{len(plan.accesses)} {name}{staggered} in {plan.passes} passes, with {conflicts}"
+    return f"{len(plan.accesses)} {name}{staggered} in {plan.passes} passes, with {plan.bank_conflicts}"
 
 
 def _addresses(plan: TransferPlan, access: Access, memory: Memory) -> tuple[Table, int]:

@@ -3,15 +3,13 @@
 import collections
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from mgpu.layouts.convert import plan_convert
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.exchange import Exchange, Select, Shuffle
 from mgpu.layouts.groups import WARP_SIZE
-from mgpu.layouts.naming import describe
+from mgpu.layouts.naming import describe, shape_text
 from mgpu.layouts.pictures.banks import describe_transfer
-from mgpu.layouts.pictures.elements import cropping, element_panel, shape_text
+from mgpu.layouts.pictures.elements import cropping, element_panel
 from mgpu.layouts.pictures.ownership import KEY, Holders, ownership_panel
 from mgpu.layouts.pictures.picture import Panel, Picture, pastel
 from mgpu.layouts.staging import Scratch, Staging
@@ -24,9 +22,8 @@ _STAYS, _CROSSES_LANES, _CROSSES_WARPS = "#e8ebee", pastel(0.58, 2), pastel(0.06
 def _step(step: Select | Shuffle) -> str:
     if isinstance(step, Select):
         return f"v{step.if_set} if bit {step.bit} of the thread's index is set, else v{step.if_clear}"
-    distances = step.lanes ^ np.arange(len(step.lanes)) % WARP_SIZE
-    if (distances == distances[0]).all():
-        return f"v{step.source} of lane ^ {distances[0]}"
+    if step.distance is not None:
+        return f"v{step.source} of lane ^ {step.distance}"
     return f"v{step.source} of lanes {', '.join(map(str, step.lanes[:8]))}, ..."
 
 

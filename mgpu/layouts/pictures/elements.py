@@ -6,23 +6,19 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from mgpu.layouts.digits import Shape
+from mgpu.layouts.arithmetic import ceil_div
 from mgpu.layouts.pictures.picture import Cell, Panel
+from mgpu.layouts.radix import Shape
 
 _MOST_ROWS, _MOST_COLUMNS = 128, 128
 _VECTOR_ROW = 32
-
-
-def shape_text(shape: Shape) -> str:
-    """Returns `64×32`."""
-    return "×".join(map(str, shape)) or "a scalar"
 
 
 def _grid(shape: Shape) -> tuple[int, int]:
     """A vector wraps into rows, and a higher rank's leading dimensions are stacked."""
     size = math.prod(shape)
     columns = shape[-1] if len(shape) > 1 else min(size, _VECTOR_ROW)
-    return len(range(0, size, columns)), columns
+    return ceil_div(size, columns), columns
 
 
 def cropping(shape: Shape) -> list[str]:

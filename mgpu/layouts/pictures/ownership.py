@@ -6,8 +6,8 @@ import numpy as np
 
 from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.groups import WARP_SIZE
-from mgpu.layouts.naming import describe
-from mgpu.layouts.pictures.elements import cropping, element_panel, shape_text
+from mgpu.layouts.naming import describe, shape_text
+from mgpu.layouts.pictures.elements import cropping, element_panel
 from mgpu.layouts.pictures.picture import Panel, Picture, pastel
 
 KEY = "Each cell is thread:registers. Each warp has a hue, and neighbouring lanes differ in shade."

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
+from mgpu.layouts.naming import shape_text
 from mgpu.runtime import devices
 from mgpu.tools import figures, files, spelling, versions
 from mgpu.tools.bench import measure, plot, results
@@ -81,7 +82,7 @@ def _measure(options: argparse.Namespace) -> None:
     print(run.heading(), flush=True)
     shapes = options.shape or workload.shapes
     for number, shape in enumerate(shapes, 1):
-        with _progress(f"{spelling.shape_text(shape)} ({number} of {len(shapes)})", options.rounds) as on_round:
+        with _progress(f"{shape_text(shape)} ({number} of {len(shapes)})", options.rounds) as on_round:
             case = workload.build(shape, options.dtype, **switches)
             run.rows.append(results.Row(shape, case.work, measure.compare(workload, case, options.rounds, on_round)))
         print(run.rows[-1], flush=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mgpu.layouts.naming import shape_text
 from mgpu.tools import figures
 from mgpu.tools.bench.results import Run
-from mgpu.tools.spelling import shape_text
 
 _OURS, _PEER = "#2166ac", "#b3bac2"
 _BAR = 0.38

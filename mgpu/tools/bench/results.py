@@ -7,9 +7,9 @@ import pathlib
 import statistics
 from typing import Any
 
+from mgpu.layouts.naming import shape_text
 from mgpu.tools import files
 from mgpu.tools.bench.measure import Comparison
-from mgpu.tools.spelling import shape_text
 from mgpu.tools.workloads import Shape
 
 _FORMAT, _VERSION = "mgpu bench", 1

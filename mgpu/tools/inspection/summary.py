@@ -12,9 +12,9 @@ from mgpu.ir import occupancy
 from mgpu.ir.locations import SourceLine
 from mgpu.ir.program import Allocation, Program
 from mgpu.layouts.groups import WARP_SIZE
+from mgpu.layouts.naming import shape_text
 from mgpu.layouts.tensor_memory import TMEM_MAX_COLS
 from mgpu.tools.inspection.listings import Listings
-from mgpu.tools.spelling import shape_text
 from mgpu.tools.terminal import counted, printable, short_line
 
 # An opcode belongs to the first family that matches all of it.

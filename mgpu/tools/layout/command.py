@@ -8,9 +8,10 @@ import pathlib
 from mgpu import layouts
 from mgpu.ir import targets, types
 from mgpu.lang.array.addressing import load_matrices, store_matrices
-from mgpu.layouts.digits import Shape
+from mgpu.layouts.arithmetic import divides
 from mgpu.layouts.memory import SWIZZLES
-from mgpu.layouts.naming import NAMED, describe
+from mgpu.layouts.naming import NAMED, describe, shape_text
+from mgpu.layouts.radix import Shape
 from mgpu.runtime import devices
 from mgpu.tools import figures, files, spelling
 from mgpu.tools.layout import names, views
@@ -46,8 +47,8 @@ def _memory(shape: Shape, bits: int, swizzle: int | None) -> layouts.Memory:
     size, columns = math.prod(shape), 8 * (swizzle or 0) // bits
     if not swizzle:
         return layouts.Memory(((size, 1),), bits, shared=True)
-    if len(shape) < 2 or shape[-2] % _TILE_ROWS or shape[-1] % columns:
-        raise ValueError(f"That swizzle needs a multiple of {_TILE_ROWS}x{columns}, not {spelling.shape_text(shape)}.")
+    if not divides((_TILE_ROWS, columns), shape):
+        raise ValueError(f"That swizzle needs a multiple of {_TILE_ROWS}x{columns}, not {shape_text(shape)}.")
     tile, band = _TILE_ROWS * columns, _TILE_ROWS * shape[-1]
     digits = layouts.Memory.digits_of(
         (size // band, _TILE_ROWS, shape[-1] // columns, columns), (band, columns, tile, 1)
@@ -63,9 +64,8 @@ def _least_shape(spellings: list[layouts.FragmentedLayout], columns: int) -> Sha
 
 def _bind(name: str, layout: layouts.FragmentedLayout, shape: Shape) -> layouts.Layout:
     tile = layout.least_shape
-    if len(shape) < len(tile) or any(size % step for size, step in zip(shape[::-1], tile[::-1], strict=False)):
-        tile_text, shape_text = spelling.shape_text(tile), spelling.shape_text(shape)
-        raise ValueError(f"{name} needs a shape that ends in multiples of {tile_text}, not {shape_text}.")
+    if not divides(tile, shape):
+        raise ValueError(f"{name} needs a shape that ends in multiples of {shape_text(tile)}, not {shape_text(shape)}.")
     return layout.bind(shape)
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from mgpu import layouts
 from mgpu.lang.mma import MMALayouts
-from mgpu.layouts.digits import FragmentedLayout, Shape
-from mgpu.layouts.naming import NAMED
+from mgpu.layouts.digits import FragmentedLayout
+from mgpu.layouts.naming import NAMED, shape_text
+from mgpu.layouts.radix import Shape
 from mgpu.tools import spelling
 from mgpu.tools.subject import loading
 
@@ -20,7 +21,7 @@ _MMA_OPERANDS = {"mma_lhs": "lhs", "mma_rhs": "rhs", "mma_acc": "acc"}
 
 def listing() -> str:
     """Returns every name, with the tile that a shape must be a multiple of."""
-    rows = {name: f"tiles of {spelling.shape_text(layout.base_tile_shape)}" for name, layout in NAMED.items()}
+    rows = {name: f"tiles of {shape_text(layout.base_tile_shape)}" for name, layout in NAMED.items()}
     rows |= {f"{name}[:M_WARPS]": "an operand of mgpu.mma, for --dtype" for name in _MMA_OPERANDS}
     rows |= {"coalesced[:THREADS]": "any shape", "strided[:VECTOR]": "multiples of 128 vectors", "splat": "any shape"}
     return "\n".join(f"{name:28}{about}" for name, about in (rows | {"FILE.py:NAME": "a layout of your own"}).items())

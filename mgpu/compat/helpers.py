@@ -1,0 +1,48 @@
+"""Small helpers that Mosaic GPU's modules offer, and that mgpu itself has no use for."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mgpu.ir import ptx, types
+from mgpu.ir.bindings import Value
+from mgpu.ir.values import vector_elements, vector_of
+from mgpu.lang.addresses import ref_strides, ref_type
+from mgpu.lang.scalars import wrap
+
+MBARRIER_BYTES = 8
+
+
+def is_cluster_smem_ref(ref: Any) -> bool:
+    """Returns whether a reference, or a memref type, may be in another block's shared memory."""
+    return (space := ref_type(ref).memory_space) is not None and bool(space == types.smem_cluster())
+
+
+def is_memref_transposed(ref: Any) -> bool:
+    """Returns whether a reference's strides fail to decrease from its first dimension to its last."""
+    strides = [stride for stride, size in zip(ref_strides(ref), ref_type(ref).shape, strict=True) if size > 1]
+    return strides != sorted(strides, reverse=True)
+
+
+def fence_release_sys() -> None:
+    """Orders the thread's earlier memory accesses before its later writes, as the host and other GPUs see them."""
+    ptx.emit("fence.acq_rel.sys;")
+
+
+def vector_slice(v: Value, s: slice) -> Value:
+    """Returns part of a one-dimensional vector."""
+    return vector_of(vector_elements(v)[s])
+
+
+def vector_concat(vectors: Sequence[Value]) -> Value:
+    """Joins one-dimensional vectors."""
+    return vector_of([element for v in vectors for element in vector_elements(v)])
+
+
+def dyn_dot(x: Sequence[Any], y: Sequence[Any]) -> Any:
+    """Returns the sum of the products of two equally long lists of scalars."""
+    return sum(wrap(a) * wrap(b) for a, b in zip(x, y, strict=True))
+
+
+def enumerate_negative(elems: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """Numbers entries by their negative indices."""
+    return enumerate(elems, -len(elems))

@@ -1,0 +1,65 @@
+"""Operations on arrays that are functions, and not methods."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mgpu.ir import ptx, types
+from mgpu.ir.bindings import Value
+from mgpu.lang import groups
+from mgpu.lang.addresses import element_bits, is_smem_ref, ref_type
+from mgpu.lang.array import unreduced
+from mgpu.lang.array.addressing import view_of
+from mgpu.lang.array.fragmented_array import FragmentedArray
+from mgpu.lang.array.shaping import checked_axes
+from mgpu.lang.array.slots import Slots, from_words, length_of, words_of
+from mgpu.layouts import rearrange
+from mgpu.layouts.flat import coalesced_layout
+
+
+def concatenate(arrays: Sequence[FragmentedArray], axis: int = 0) -> FragmentedArray:
+    """Joins arrays whose layouts line up, so that no data moves between threads."""
+    if not arrays:
+        raise ValueError("There must be at least one array to concatenate.")
+    first, (dim,) = arrays[0], checked_axes(axis, len(arrays[0].shape))
+    shapes = [first._operand(array).shape for array in arrays]
+    if len({(len(shape), *shape[:dim], *shape[dim + 1 :]) for shape in shapes}) != 1:
+        raise ValueError(f"Arrays of shapes {shapes} differ in more than axis {dim}, so they cannot be joined.")
+    for array in arrays:
+        unreduced.check_distributes("concatenate", array.digits.unreduced_operation)
+    model = next((array for array in arrays if not array.digits.is_uniform), first._spelt_out())
+    arrays = [x.to_layout(model.layout.resized(x.shape)) if x.digits.is_uniform else x for x in arrays]
+    plan = rearrange.concatenate([array.layout for array in arrays], shapes, dim)
+    slots = Slots(register for array in arrays for register in array.registers.flat).picked(plan.slots.tolist())
+    shape = (*shapes[0][:dim], sum(shape[dim] for shape in shapes), *shapes[0][dim + 1 :])
+    return FragmentedArray.from_slots(slots, shape, plan.layout, first.is_signed)
+
+
+def optimization_barrier(*arrays: FragmentedArray) -> Any:
+    """Returns the arrays unchanged, but keeps LLVM from moving their computations across this point."""
+    results = [array._with_registers([_opaque(x) for x in array.registers.flat], array.is_signed) for array in arrays]
+    return results[0] if len(results) == 1 else results
+
+
+def _opaque(register: Value) -> Value:
+    element = types.element_type(register.type)
+    if types.bitwidth(element) in (1, 32, 64):
+        slots = Slots([register])
+        parts = [slots.element(slot) for slot in range(length_of(register))]
+        fresh = Slots(ptx.emit("", part, results=[element], tied=1)[0] for part in parts)
+        return fresh.element(0) if register.type == element else fresh.take(range(len(parts)))
+    return from_words([ptx.emit("", w, results=[w.type], tied=1)[0] for w in words_of(register)], register.type)
+
+
+def copy_tiled(src: Value, dst: Value, swizzle: int = 16) -> None:
+    """Copies, through registers, between an untiled reference in global memory and a tiled one in shared memory."""
+    if is_smem_ref(src) == is_smem_ref(dst):
+        raise ValueError("copy_tiled copies between global and shared memory, but both references are in one of them.")
+    tiled, plain = (src, dst) if is_smem_ref(src) else (dst, src)
+    tiling_rank = ref_type(tiled).rank - ref_type(plain).rank
+    layout = coalesced_layout(view_of(plain).shape, element_bits(plain), groups.default_group())
+    options = [(swizzle, tiling_rank) if ref is tiled else (None, 0) for ref in (src, dst)]
+    is_signed = None if types.is_float(ref_type(src).element_type) else False
+    array = FragmentedArray.load_tiled(
+        src, options[0][0], tiling_rank=options[0][1], layout=layout, is_signed=is_signed, optimized=False
+    )
+    array.store_tiled(dst, options[1][0], optimized=False, tiling_rank=options[1][1])
