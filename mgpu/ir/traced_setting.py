@@ -28,6 +28,10 @@ class TracedSetting(Generic[_Value]):
         """Holds `value` inside the block."""
         return holding(self._variable, value)
 
+    def is_set(self) -> bool:
+        """Returns whether a kernel is being traced."""
+        return self._variable in contextvars.copy_context()
+
     def get(self) -> _Value:
         """Returns the value for the kernel being traced."""
         try:

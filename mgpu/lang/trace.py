@@ -117,7 +117,7 @@ class KernelTrace:
 
 
 _current = TracedSetting[KernelTrace]("kernel_trace")
-tracing, current_trace = _current.set_to, _current.get
+tracing, current_trace, is_tracing = _current.set_to, _current.get, _current.is_set
 
 
 def launch_shape() -> LaunchShape:

@@ -28,7 +28,8 @@ class _Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, with the nearest valid name."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\n")
+        advice = "" if message.endswith((".", "?")) else f". See `{self.prog} --help`."  # argparse's own are terse.
+        self.exit(2, f"{self.prog}: {message}{advice}\n")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         options, unknown = super().parse_known_args(args, namespace)

@@ -24,7 +24,7 @@ REVERSE = """
 
     if __name__ == "__main__":
         print("starting")
-        gather(np.zeros(4, np.int32), np.full(128, 4, np.int32))
+        with mgpu.target("sm_86"): gather(np.zeros(4, np.int32), np.full(128, 4, np.int32))
         raise AssertionError("The script goes no further than its first call.")
 """
 
@@ -40,7 +40,7 @@ def test_check_fails_on_a_finding(command, write):
 def test_check_takes_the_scripts_own_inputs_or_draws_some(command, write):
     subject = write(REVERSE) + ":gather"
     status, out, error = command("check", subject)
-    assert status == 1 and "k.py:14" in out and error == "starting\n"
+    assert status == 1 and "on sm_86" in out and "k.py:14" in out and error == "starting\n"
     assert command("check", subject, "--args", "i32:4", "i32:128", "--max-int", 3)[0] == 0
     assert command("check", subject, "--args", "i32:4", "i32:128", "--max-int", 4)[0] == 1
 
@@ -73,3 +73,19 @@ def test_the_doctor_knows_a_driver_that_jax_cannot_use(command, monkeypatch, tmp
 def test_drawing_libraries_load_only_when_they_draw():
     program = "import sys, mgpu.tools.cli; assert not {'matplotlib', 'PIL', 'rich'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("guard", ["True", '__name__ == "__main__"'])
+def test_a_body_stands_for_its_kernel_and_its_helpers_are_refused(command, write, guard):
+    subject = write(f"""
+        import functools
+        from mgpu import as_gpu_kernel
+        def helper(x): return mgpu.FragmentedArray.load_strided(x)
+        def body(factor, ctx, x, out, scratch): (helper(x) * factor).store_untiled(out)
+        if {guard}:
+            x = np.zeros(256, np.float32)
+            (lambda: as_gpu_kernel(functools.partial(body, 2.0), (1, 1, 1), (128, 1, 1), x, x, ()))()
+    """)
+    assert command("check", subject)[1].startswith("body(float32[256]) on ")
+    status, _, error = command("check", subject + ":helper")
+    assert status == 1 and ("needs arguments" if guard == "True" else "is called inside a kernel") in error

@@ -109,7 +109,7 @@ def load(path: pathlib.Path) -> Run:
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
         raise ValueError(f"{path} holds no benchmark. `mgpu bench WORKLOAD --json FILE` writes one.")
     if saved.get("version") != _VERSION:
-        raise ValueError(f"{path} has version {saved.get('version')}, and this mgpu reads {_VERSION}. Upgrade mgpu.")
+        raise ValueError(f"{path} has version {saved.get('version')!r}, and this mgpu reads only {_VERSION}.")
     try:
         if not saved["rows"]:
             raise ValueError("it has no rows")

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +13,8 @@ import numpy as np
 
 from mgpu.runtime import devices
 from mgpu.tools import spelling
-from mgpu.tools.subject import arguments, loading
+from mgpu.tools.subject import arguments, loading, names, script
+from mgpu.tools.subject.script import Use
 
 _Kernel = TypeVar("_Kernel")
 
@@ -44,7 +46,9 @@ class Call:
 
 def add_arguments(parser: argparse.ArgumentParser, runs: bool) -> None:
     """Adds what names a call, and for a command that `runs` it, what chooses its inputs."""
-    parser.add_argument("subject", metavar="FILE.py:NAME", help="a kernel, or a JAX function that calls kernels")
+    parser.add_argument(
+        "subject", metavar="FILE.py:NAME", help="a kernel, its body, or a JAX function that calls kernels"
+    )
     parser.add_argument(
         "--args",
         type=arguments.parse,
@@ -81,20 +85,24 @@ def _needs_arguments(function: Callable[..., Any]) -> bool:
     return False
 
 
-def _arguments(subject: loading.Found, given: list[tuple[str | None, Any]] | None) -> tuple[Any, dict[str, Any]]:
-    if given:
-        return [value for name, value in given if name is None], {name: value for name, value in given if name}
-    if hasattr(subject.function, "argument_shapes"):
-        return subject.function.argument_shapes, {}
-    if first := loading.first_call(subject):
+def _use(options: argparse.Namespace, module: ModuleType, name: str, function: Any, kernels: script.Kernels) -> Use:
+    if names.is_body(function):
+        if options.args:
+            raise ValueError(f"{name} is a kernel's body, whose shapes as_gpu_kernel sets. Leave --args out.")
+        return kernels.of(module, name, function)
+    if given := options.args:
+        return Use.now(function, [x for key, x in given if not key], {key: x for key, x in given if key})
+    if hasattr(function, "argument_shapes"):
+        return Use.now(function, function.argument_shapes, {})
+    if first := script.first_call(module, name, function):
         return first
-    if _needs_arguments(subject.function):
-        raise ValueError(f"{subject.name} needs arguments. Give them, as in `--args bf16:256x128 bf16:128x64 axis=1`.")
-    return (), {}
+    if _needs_arguments(function):
+        raise ValueError(f"{name} needs arguments. Give them, as in `--args bf16:256x128 bf16:128x64 axis=1`.")
+    return Use.now(function, (), {})
 
 
-def _call(subject: loading.Found, given: list[tuple[str | None, Any]] | None) -> Call:
-    leaves, tree = jax.tree.flatten(_arguments(subject, given))
+def _call(name: str, use: Use) -> Call:
+    leaves, tree = jax.tree.flatten((use.args, use.kwargs))
     # A script may make its first call under jit or grad, and so with tracers.
     leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x for x in leaves]
     is_array = [isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct)) for x in leaves]
@@ -102,13 +110,20 @@ def _call(subject: loading.Found, given: list[tuple[str | None, Any]] | None) ->
     def function(*arrays: Any) -> Any:
         unused = iter(arrays)
         args, kwargs = jax.tree.unflatten(tree, [next(unused) if is_array[i] else x for i, x in enumerate(leaves)])
-        return subject.function(*args, **kwargs)
+        return use.function(*args, **kwargs)
 
-    return Call(subject.name, function, [x for i, x in enumerate(leaves) if is_array[i]])
+    return Call(name, function, [x for i, x in enumerate(leaves) if is_array[i]])
 
 
 @contextlib.contextmanager
 def opened(options: argparse.Namespace) -> Iterator[Call]:
-    """Yields the call that the options name, with their target in force."""
-    with devices.target(options.target or devices.current_target().name), loading.imported(options.subject) as module:
-        yield _call(loading.look_up(*module), options.args)
+    """Yields the call that the options name, with their target in force, or else the one that the script had."""
+    kernels = script.Kernels()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(devices.target(options.target or devices.current_target().name))
+        with kernels.watching():
+            module, where, name = stack.enter_context(loading.imported(options.subject))
+        name, function = names.look_up(module, where, name)
+        use = _use(options, module, name, function, kernels)
+        stack.enter_context(devices.target(options.target or use.target))
+        yield _call(name, use)

@@ -1,31 +1,18 @@
-"""Importing the file or module in `file.py:name`, and finding the name in it."""
+"""Importing the file or module in `file.py:name`."""
 
-import ast
 import codecs
 import contextlib
-import dataclasses
 import importlib
-import inspect
 import pathlib
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from mgpu.ir import locations
-from mgpu.tools import files, spelling
+from mgpu.tools import files
 
 _MODULE_NAME = "mgpu_subject"  # The file's own name might hide a real module.
-
-
-@dataclasses.dataclass(frozen=True)
-class Found:
-    """A function, and the module that has it under `name`."""
-
-    module: types.ModuleType
-    name: str
-    function: Callable[..., Any]
 
 
 @contextlib.contextmanager
@@ -58,7 +45,8 @@ def _is_module_name(where: str) -> bool:
     return is_dotted and not pathlib.Path(where).is_file()
 
 
-def _source(path: pathlib.Path) -> bytes | str:
+def read_source(path: pathlib.Path) -> bytes:
+    """Returns a Python file, for the interpreter to decode."""
     content = path.read_bytes()
     if path.suffix == ".ipynb":
         raise ValueError(f"{path} is a notebook. Save its code as a .py file, or call mgpu.compile in a cell.")
@@ -71,7 +59,7 @@ def _source(path: pathlib.Path) -> bytes | str:
 
 def _import_file(path: pathlib.Path) -> types.ModuleType:
     """Imports a file as `python file.py` would find its neighbours, or else as part of its package."""
-    source, folder, package = _source(path), path.resolve().parent, list[str]()
+    source, folder, package = read_source(path), path.resolve().parent, list[str]()
     sys.path.insert(0, str(folder))
     while (folder / "__init__.py").is_file():
         package.insert(0, folder.name)
@@ -85,44 +73,6 @@ def _import_file(path: pathlib.Path) -> types.ModuleType:
     with users_code(f"Importing {path}"):
         exec(compile(source, path, "exec"), vars(module))
     return module
-
-
-def _is_body(function: Any) -> bool:
-    with contextlib.suppress(TypeError, ValueError):
-        return list(inspect.signature(function).parameters)[:1] == ["ctx"]
-    return False
-
-
-def _launchers(module: types.ModuleType) -> list[str]:
-    """Returns the names of the module's own kernels and functions, the likeliest to launch one first."""
-    public = getattr(module, "__all__", ())
-    own = {
-        name: value
-        for name, value in vars(module).items()
-        if callable(value) and not isinstance(value, type) and not name.startswith("_") and not _is_body(value)
-        if name in public or hasattr(value, "argument_shapes") or getattr(value, "__module__", "") == module.__name__
-    }
-    return sorted(own, key=lambda name: not hasattr(own[name], "lower"))
-
-
-def look_up(module: types.ModuleType, where: str, name: str) -> Found:
-    """Returns a module's kernel or function. The name may be empty if there is only one."""
-    names = _launchers(module)
-    listed = f"It has {', '.join(names)}." if names else "It defines no kernel or function at its top level."
-    if not name and len(names) != 1:
-        raise ValueError(f"Name a kernel or a function, as in {where}:{(names or ['NAME'])[0]}. {listed}")
-    name = name or names[0]
-    value: Any = module
-    for part in name.split("."):
-        if not hasattr(value, part):
-            meant = spelling.nearest(part, names if value is module else dir(value))
-            raise ValueError(f"{where} has no {name!r}. {f'Did you mean {meant}?' if meant else listed}")
-        value = getattr(value, part)
-    if not callable(value):
-        raise ValueError(f"{name} is of type {type(value).__name__}, and not a kernel or a function. {listed}")
-    if _is_body(value):
-        raise ValueError(f"{name} is a kernel's body. Name what as_gpu_kernel returns, or a function that calls it.")
-    return Found(module, name, value)
 
 
 @contextlib.contextmanager
@@ -140,29 +90,3 @@ def imported(text: str) -> Iterator[tuple[types.ModuleType, str, str]]:
         yield module, where, name
     finally:
         sys.path[:], sys.argv = paths, arguments
-
-
-class _Called(BaseException):
-    """Stops a script at its first call of the function. It carries the arguments."""
-
-
-def first_call(subject: Found) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Runs the file's `if __name__ == "__main__":` block up to its first call of the function, if it makes one."""
-
-    def stop(*args: Any, **kwargs: Any) -> None:
-        raise _Called(args, kwargs)
-
-    path, names = subject.module.__file__ or "", vars(subject.module)
-    if not path.endswith(".py") or subject.name not in names:
-        return None
-    guards = [node for node in ast.parse(_source(pathlib.Path(path))).body if isinstance(node, ast.If)]
-    block = [line for node in guards if ast.unparse(node.test) == "__name__ == '__main__'" for line in node.body]
-    names[subject.name] = stop
-    try:
-        with users_code(f"Running {path} up to its call of {subject.name}"):
-            exec(compile(ast.Module(block, []), path, "exec"), names)
-    except _Called as call:
-        return call.args[0], call.args[1]
-    finally:
-        names[subject.name] = subject.function
-    return None
