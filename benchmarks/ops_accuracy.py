@@ -58,8 +58,9 @@ def row_ratio(name: str, gradient: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", choices=["attention", "rows"])
+    family = parser.parse_args().family
     print("bf16, normal inputs: mgpu's error / the peer's, for each result")
-    if parser.parse_args().family == "attention":
+    if family == "attention":
         ratios = [attention_ratio(name, *case) for name, case in ATTENTION.items()]
     else:
         names = "softmax", "rms_norm", "layer_norm", "cross_entropy"

@@ -52,6 +52,15 @@ class QueryBlocks:
         digits = Digit(4, Axis.ELEMENT, 1), Digit(32, Axis.THREAD, 4), Digit(4, Axis.THREAD, row)
         return Layout((4, row), (*digits, Digit(row // 128, Axis.REGISTER, 128)))
 
+    def in_register_order(self, piece: FragmentedArray) -> FragmentedArray:
+        """Returns a product's result as it is stored. No value moves."""
+        return FragmentedArray.from_slots(piece.slots(), self.register_order.shape, self.register_order, None)
+
+    def load_piece(self, ref: Any) -> FragmentedArray:
+        """Loads a stored piece, as the product's result that it was."""
+        stored = FragmentedArray.load_untiled(ref, layout=self.register_order)
+        return FragmentedArray.from_slots(stored.slots(), (WGMMA_ROWS, self.piece_queries), mgpu.WGMMA_LAYOUT, None)
+
     @property
     def statistics(self) -> jax.ShapeDtypeStruct:
         """Two values for each query."""
@@ -99,10 +108,9 @@ class QueryBlocks:
 
         def finish_query_gradient(ctx: Any, sums: Any, d_q: Any, scratch: Any) -> None:
             example, head, block = place = self._own_block()
-            refs = [mgpu.memref_slice(sums, (*place, piece)) for piece in range(self.pieces)]
-            for piece, stored in enumerate([FragmentedArray.load_untiled(x, layout=self.register_order) for x in refs]):
-                values = FragmentedArray.from_slots(stored.slots(), shape[::-1], mgpu.WGMMA_LAYOUT, None)
-                values = (values * problem.scale).astype(problem.dtype).transpose()
+            loaded = [self.load_piece(mgpu.memref_slice(sums, (*place, piece))) for piece in range(self.pieces)]
+            for piece, total in enumerate(loaded):
+                values = (total * problem.scale).astype(problem.dtype).transpose()
                 run, query = self.corner(piece)
                 corner = example, block * self.size + query, head, mgpu.ds(run * WGMMA_ROWS, WGMMA_ROWS)
                 store_rows(values.to_layout(coalesced_layout(shape, 16), scratch=scratch), d_q, corner)
