@@ -129,7 +129,7 @@ def test_few_queries_split_the_keys_across_blocks():
 def test_a_few_blocks_walk_many_tiles(after):
     q, k, v = operands(1, 300, 400, 3, 3, 128)
     problem = Problem(1, 300, 400, 3, 3, 128, BF16, 0.1, after=after)
-    config, arguments = dataclasses.replace(choose_forward_config(problem), clusters=2), (q, k, v, (None, None))
+    config, arguments = dataclasses.replace(choose_forward_config(problem), blocks=2), (q, k, v, (None, None))
     plain = functools.partial(plain_attention, mask=visible(q, k, is_causal=after == 0), scale=0.1)
     assert_as_accurate(hopper_forward(problem, config, arguments)(*arguments), plain, q, k, v)
 

@@ -1,7 +1,7 @@
 """The two ways in which the backward pass's warpgroups share its five products.
 
-In both, the queries' gradient lags a step. The other warpgroup's part of it is then ready, and its product gives the
-tensor cores work during this step's arithmetic.
+In both, the queries' gradient lags a step. What it needs of the other warpgroup is then ready, so the two drift apart,
+and one's products run during the other's arithmetic.
 """
 
 from collections.abc import Callable
@@ -27,83 +27,44 @@ def _run(block: Block, step: Callable[[Any, Any, bool], Any], carry: Any, pieces
     return carry
 
 
-def split_by_keys(block: Block, d_k: Any, d_v: Any, schedule: int) -> None:
+def split_by_keys(block: Block, d_k: Any, d_v: Any) -> None:
     """Each warpgroup takes 64 keys through everything, and one of the two pieces of the queries' gradient."""
     problem, scratch, own = block.problem, block.scratch, mgpu.warpgroup_idx()
     keys, values = (part_of(tile, mgpu.ds(own * WGMMA_ROWS, WGMMA_ROWS)) for tile in (scratch.keys, scratch.values))
 
-    def step(number: Any, carry: Any, has_previous: bool = False) -> Any:
+    def step(number: Any, carry: Any, has_previous: bool) -> Any:
         d_keys, d_values = carry
         queries, d_outs, statistics = scratch.queries.consume().buffers
-        if schedule in (4, 5):
-            if has_previous:
-                d_queries = block.start_piece(scratch.d_scores.consume().buffers, own)
-            scores = start_product(keys, transposed(queries))
-            if has_previous:
-                mgpu.wgmma_wait(1)
-                scratch.d_scores.release(after_wgmma=True)
-                block.add_piece(d_queries, number - 1, own)
-        else:
-            scores = start_product(keys, transposed(queries))
+        scores = start_product(keys, transposed(queries))
         d_weights = start_product(values, transposed(d_outs))
         mgpu.wgmma_wait(1)
         weights = block.weights(scores.value, statistics, number, own)
-        if schedule in (1, 3, 4):
-            d_values = start_product(weights.astype(problem.dtype), d_outs, d_values)
-            mgpu.wgmma_wait(1)
-        else:
-            scratch.loaded.wait_parity(0)
-            mgpu.wgmma_wait(0)
+        # This passes at once. It ends a basic block, so that ptxas leaves the exponentials ahead of the next wait.
+        scratch.loaded.wait_parity(0)
+        mgpu.wgmma_wait(0)
         d_scores = block.d_scores(weights, d_weights.value, statistics)
-        if schedule == 0:
-            d_values = start_product(weights.astype(problem.dtype), d_outs, d_values)
-            block.share(d_scores, own)
+        # Narrowing both now frees the registers that the next product needs.
+        weights, d_scores = (mgpu.optimization_barrier(x) for x in (weights.astype(problem.dtype), d_scores))
+        if has_previous:
             d_queries = block.start_piece(scratch.d_scores.consume().buffers, own)
-            d_keys = start_product(d_scores, queries, d_keys)
-            mgpu.wgmma_wait(1)
+        d_values = start_product(weights, d_outs, d_values)
+        d_keys = start_product(d_scores, queries, d_keys)
+        block.share(d_scores, own)
+        if has_previous:
+            mgpu.wgmma_wait(2)
             scratch.d_scores.release(after_wgmma=True)
-            block.add_piece(d_queries, number, own)
-        elif schedule == 1:
-            d_keys = start_product(d_scores, queries, d_keys)
-            block.share(d_scores, own)
-            d_queries = block.start_piece(scratch.d_scores.consume().buffers, own)
-            mgpu.wgmma_wait(0)
-            scratch.queries.release()
-            scratch.d_scores.release(after_wgmma=True)
-            block.add_piece(d_queries, number, own)
-            return d_keys, d_values
-        elif schedule in (4, 5):
-            if schedule == 5:
-                d_values = start_product(weights.astype(problem.dtype), d_outs, d_values)
-            d_keys = start_product(d_scores, queries, d_keys)
-            block.share(d_scores, own)
-        else:
-            narrow = mgpu.optimization_barrier(weights.astype(problem.dtype))
-            d_scores = mgpu.optimization_barrier(d_scores)
-            if has_previous:
-                d_queries = block.start_piece(scratch.d_scores.consume().buffers, own)
-            if schedule == 2:
-                d_values = start_product(narrow, d_outs, d_values)
-            d_keys = start_product(d_scores, queries, d_keys)
-            block.share(d_scores, own)
-            if has_previous:
-                mgpu.wgmma_wait(2 if schedule == 2 else 1)
-                scratch.d_scores.release(after_wgmma=True)
-                block.add_piece(d_queries, number - 1, own)
+            block.add_piece(d_queries, number - 1, own)
         mgpu.wgmma_wait(0)
         scratch.queries.release()
         return d_keys, d_values
 
     zeros = tuple(WGMMAAccumulator.zero(WGMMA_ROWS, problem.head_size) for _ in range(2))
-    if schedule < 2:
-        d_keys, d_values = mgpu.fori(block.steps, zeros, unroll=False)(step).results
-    else:
-        d_keys, d_values = _run(block, step, zeros, [own])
+    d_keys, d_values = _run(block, step, zeros, [own])
     block.store(d_keys.value * problem.scale, d_k, own)
     block.store(d_values.value, d_v, own)
 
 
-def split_by_gradient(block: Block, d_k: Any, d_v: Any, schedule: int) -> None:
+def split_by_gradient(block: Block, d_k: Any, d_v: Any) -> None:
     """One warpgroup finds the weights and the values' gradient, and the other the scores' and the keys' gradients.
 
     This is for heads of 256, where one such gradient fills a warpgroup's registers.
@@ -125,7 +86,7 @@ def split_by_gradient(block: Block, d_k: Any, d_v: Any, schedule: int) -> None:
         return d_scores
 
     def gradient(side: int, held: Any, between: Callable[..., FragmentedArray]) -> FragmentedArray:
-        """Sums `between(held @ x.T) @ y`. On side 0, x is the queries and y the outputs' gradient; on 1, the reverse."""
+        """Sums `between(held @ x.T) @ y`. x and y are the queries and the outputs' gradient, swapped on side 1."""
         first, second = pieces = [2 * side, 2 * side + 1]
 
         def step(number: Any, total: WGMMAAccumulator, has_previous: bool) -> WGMMAAccumulator:
@@ -137,12 +98,9 @@ def split_by_gradient(block: Block, d_k: Any, d_v: Any, schedule: int) -> None:
             if has_previous:
                 mgpu.wgmma_wait(1)
                 block.add_piece(d_queries, number - 1, first)
-                if schedule == 0:
-                    d_queries = block.start_piece(shared, second)
-            mgpu.wgmma_wait(int(has_previous and schedule == 0))
-            operand = between(product.value, statistics, number)
-            if has_previous and schedule == 1:
-                operand = mgpu.optimization_barrier(operand)
+            mgpu.wgmma_wait(0)
+            operand = mgpu.optimization_barrier(between(product.value, statistics, number))
+            if has_previous:
                 d_queries = block.start_piece(shared, second)
             total = start_product(operand, tiles[1 - side], total)
             if has_previous:

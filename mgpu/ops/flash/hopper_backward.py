@@ -20,6 +20,7 @@ from mgpu.ops.flash.problem import Problem
 from mgpu.ops.flash.tiles import WGMMA_ROWS, TileOrder, load_tile, shared_tile
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+_STAGES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +29,12 @@ class BackwardConfig:
 
     block_queries: int
     # Whether both warpgroups have the same keys, with one gradient each, and not half the keys with both gradients.
-    shares_keys: bool = False
-    schedule: int = 0
-    stages: int = 2
+    shares_keys: bool
 
 
 def choose_backward_config(problem: Problem) -> BackwardConfig:
     """Returns the configuration that was measured to be fastest for such a problem."""
-    return BackwardConfig(128 if problem.head_size == 64 else 64, shares_keys=problem.head_size == 256, schedule=int(problem.head_size == 256))
+    return BackwardConfig(128 if problem.head_size == 64 else 64, shares_keys=problem.head_size == 256)
 
 
 def _scratch(blocks: QueryBlocks, block_keys: int, config: BackwardConfig) -> Scratch:
@@ -48,8 +47,8 @@ def _scratch(blocks: QueryBlocks, block_keys: int, config: BackwardConfig) -> Sc
         keys=keys,
         values=keys,
         loaded=mgpu.Barrier(2),
-        queries=mgpu.Ring(slot, config.stages, consumers=CONSUMERS),
-        d_scores=mgpu.Ring(d_scores, 2, consumers=CONSUMERS, arrivals=warps),
+        queries=mgpu.Ring(slot, _STAGES, consumers=CONSUMERS),
+        d_scores=mgpu.Ring(d_scores, _STAGES, consumers=CONSUMERS, arrivals=warps),
         # There is room for only one of these two.
         weights=mgpu.Ring(jax.ShapeDtypeStruct(piece, np.float32), 1, arrivals=warps) if config.shares_keys else None,
         staging=None if config.shares_keys else jax.ShapeDtypeStruct((CONSUMERS, *piece), np.float32),
@@ -89,7 +88,7 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
             mgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
             scratch.loaded.wait()
             schedule = backward_schedules.split_by_gradient if config.shares_keys else backward_schedules.split_by_keys
-            schedule(block, d_k, d_v, config.schedule)
+            schedule(block, d_k, d_v)
 
         mgpu.if_else(mgpu.warpgroup_idx() == CONSUMERS, produce, consume)
 

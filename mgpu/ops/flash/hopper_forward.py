@@ -27,6 +27,7 @@ from mgpu.ops.flash.tiles import (
 
 # Registers for the producer's and each consumer's threads, by the number of consumers.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
+_STAGES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,18 +36,16 @@ class ForwardConfig:
 
     consumers: int
     block_keys: int
-    stages: int
     query_stages: int
-    # Blocks with neighbouring queries, which share their keys and values by multicast.
-    cluster: int
-    clusters: int
-    unroll: int = 2
+    # Two sets of registers take turns to hold the weights. With two steps in a lap of the loop, neither is copied.
+    is_unrolled: bool
+    blocks: int
 
 
 def choose_forward_config(problem: Problem) -> ForwardConfig:
     """Returns the configuration that was measured to be fastest for such a problem."""
-    shape = {64: (3, 96, 2, 2), 128: (2, 128, 2, 2), 256: (2, 64, 2, 1)}[problem.head_size]
-    return ForwardConfig(*shape, 1, mgpu.current_target().multiprocessors, 1 if problem.head_size == 256 else 2)
+    shape = {64: (3, 96, 2, True), 128: (2, 128, 2, True), 256: (2, 64, 1, False)}[problem.head_size]
+    return ForwardConfig(*shape, mgpu.current_target().multiprocessors)
 
 
 class _Rings(NamedTuple):
@@ -56,7 +55,7 @@ class _Rings(NamedTuple):
 
 
 def _attend(
-    problem: Problem, rings: _Rings, blocks: tuple[Any, Any], masked: Callable[..., FragmentedArray], unroll: int
+    problem: Problem, rings: _Rings, blocks: tuple[Any, Any], masked: Callable[..., FragmentedArray], is_unrolled: bool
 ) -> Any:
     """Returns this warpgroup's output and log-sum-exp, over `blocks`: the first block of keys, and their count."""
     (first, count), scale = blocks, problem.exponent_scale
@@ -96,9 +95,9 @@ def _attend(
     scores = finish_scores(start_scores(), first, later_products=0)
     softmax, weights, _ = OnlineSoftmax.start(WGMMA_ROWS, mgpu.WGMMA_LAYOUT).absorb(scores, scale)
     carry = softmax, weights.astype(problem.dtype), WGMMAAccumulator.zero(WGMMA_ROWS, problem.head_size)
-    # Two sets of registers take turns to hold the weights. With two steps in a lap, neither is copied.
+    # Hidden from LLVM, which would otherwise unroll a short loop whole, and so spill.
     stop = mgpu.inline_ptx("mov.b32 $0, $1;", first + count, result_types=np.int32)
-    if unroll == 2:
+    if is_unrolled:
         pairs = mgpu.fori(stop - 1, carry, start=first + 1, step=2, unroll=False)
         carry = pairs(lambda block, carry: step(block + 1, step(block, carry))).results
         softmax, weights, output = mgpu.if_else(count % 2 == 0, lambda: step(stop - 1, carry), lambda: carry)
@@ -115,25 +114,24 @@ def _attend(
 def hopper_forward(problem: Problem, config: ForwardConfig, operands: Any) -> Callable[..., Any]:
     """Returns the kernel that takes `operands`, which are q, k, v and the lengths, and gives `problem.results`."""
     block_queries, block_keys = config.consumers * WGMMA_ROWS, config.block_keys
-    cluster_queries = config.cluster * block_queries
-    order = TileOrder.of_queries(problem, cluster_queries)
-    clusters = min(order.count, config.clusters)
+    order = TileOrder.of_queries(problem, block_queries)
+    workers = min(order.count, config.blocks)
 
     def attention(
         ctx: mgpu.LaunchContext, q: Any, k: Any, v: Any, lengths: Any, out: Any, lse: Any, rings: Any
     ) -> None:
-        warpgroup, (cluster, rank) = mgpu.warpgroup_idx(), divmod(mgpu.block_idx(), config.cluster)
+        warpgroup = mgpu.warpgroup_idx()
 
         def load(example: Any, tile: Any, head: Any) -> None:
-            first, count = problem.band(lengths, example).blocks(tile * cluster_queries, cluster_queries, block_keys)
+            first, count = problem.band(lengths, example).blocks(tile * block_queries, block_queries, block_keys)
 
             def load_block(array: Any, ring: mgpu.RingRef, block: Any) -> None:
                 slot, corner = ring.produce(), (example, block * block_keys, head // problem.group)
-                load_tile(ctx, array, corner, slot.buffers, slot.full, collective="x")
+                load_tile(ctx, array, corner, slot.buffers, slot.full)
 
             load_block(k, rings.keys, first)
             slot = rings.queries.produce()
-            load_tile(ctx, q, (example, tile * cluster_queries + rank * block_queries, head), slot.buffers, slot.full)
+            load_tile(ctx, q, (example, tile * block_queries, head), slot.buffers, slot.full)
             with mgpu.loop(count, unroll=False) as step:
                 with mgpu.when(step + 1 < count):
                     load_block(k, rings.keys, first + step + 1)
@@ -141,14 +139,14 @@ def hopper_forward(problem: Problem, config: ForwardConfig, operands: Any) -> Ca
 
         def compute(example: Any, tile: Any, head: Any) -> None:
             band = problem.band(lengths, example)
-            blocks = band.blocks(tile * cluster_queries, cluster_queries, block_keys)
-            row = tile * cluster_queries + rank * block_queries + warpgroup * WGMMA_ROWS
+            blocks = band.blocks(tile * block_queries, block_queries, block_keys)
+            row = tile * block_queries + warpgroup * WGMMA_ROWS
             results = _attend(
                 problem,
                 rings,
                 blocks,
                 lambda scores, block: band.masked(scores, row, block * block_keys),
-                config.unroll,
+                config.is_unrolled,
             )
             for values, array in zip(results, (out, lse), strict=True):
                 store_rows(values, array, (example, row, head))
@@ -156,16 +154,16 @@ def hopper_forward(problem: Problem, config: ForwardConfig, operands: Any) -> Ca
         def produce() -> None:
             mgpu.set_max_registers(_REGISTERS[config.consumers][0], action="decrease")
             with mgpu.when(mgpu.warp_idx() % 4 == 0):
-                order.for_each(cluster, clusters, load)
+                order.for_each(mgpu.block_idx(), workers, load)
 
         def consume() -> None:
             mgpu.set_max_registers(_REGISTERS[config.consumers][1], action="increase")
-            order.for_each(cluster, clusters, compute)
+            order.for_each(mgpu.block_idx(), workers, compute)
 
         mgpu.if_else(warpgroup == config.consumers, produce, consume)
 
     queries, keys = (shared_tile(rows, problem.head_size, problem.dtype) for rows in (block_queries, block_keys))
-    shared_ring = mgpu.Ring(keys, config.stages, consumers=config.consumers, collective_dims=("x",))
-    rings = _Rings(mgpu.Ring(queries, config.query_stages, consumers=config.consumers), shared_ring, shared_ring)
-    grid, block = (clusters * config.cluster, 1, 1), ((config.consumers + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
-    return mgpu.as_gpu_kernel(attention, grid, block, operands, problem.results, rings, cluster=(config.cluster, 1, 1))
+    key_ring = mgpu.Ring(keys, _STAGES, consumers=config.consumers)
+    rings = _Rings(mgpu.Ring(queries, config.query_stages, consumers=config.consumers), key_ring, key_ring)
+    grid, block = (workers, 1, 1), ((config.consumers + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
+    return mgpu.as_gpu_kernel(attention, grid, block, operands, problem.results, rings)

@@ -41,7 +41,7 @@ def start_product(a: Any, b: Any, onto: mgpu.WGMMAAccumulator | None = None) -> 
     return total
 
 
-def load_tile(ctx: mgpu.LaunchContext, array: Any, corner: Any, tile: Any, barrier: Any, **options: Any) -> None:
+def load_tile(ctx: mgpu.LaunchContext, array: Any, corner: Any, tile: Any, barrier: Any) -> None:
     """Starts loading the tile at (example, position, head). Positions past the end come as zeros."""
     (example, position, head), rows = corner, tile.type.shape[2]
     ctx.async_copy(
@@ -51,7 +51,6 @@ def load_tile(ctx: mgpu.LaunchContext, array: Any, corner: Any, tile: Any, barri
         gmem_transform=mgpu.TileTransform((rows, SWIZZLE_ELEMENTS)),
         swizzle=SWIZZLE,
         barrier=barrier,
-        **options,
     )
 
 

@@ -39,7 +39,7 @@ def _decoding_inputs(shape: Shape, dtype: str) -> tuple[tuple[jax.ShapeDtypeStru
 def _decoding(shape: Shape, dtype: str) -> Case:
     inputs, cache_bytes = _decoding_inputs(shape, dtype)
     # Reading and writing the keys moves as many bytes as reading the whole cache.
-    copy = jax.jit(lambda q, k, v: -k)
+    copy = jax.jit(lambda q, k, v: jnp.copy(k))
     return Case(inputs, jax.jit(ops.attention), copy, cache_bytes, reference=jax.jit(jax.nn.dot_product_attention))
 
 
@@ -82,6 +82,6 @@ WORKLOADS = {
         peer="cuDNN",
         peer_kernels="cudnn",
     ),
-    "decoding": Workload(_decoding, peer="a copy", peer_kernels="negate", **_DECODING),
+    "decoding": Workload(_decoding, peer="a copy", peer_kernels="memcpy|copy", **_DECODING),
     "paged_decoding": Workload(_paged_decoding, peer="unpaged", peer_kernels="attention_decoding", **_DECODING),
 }
