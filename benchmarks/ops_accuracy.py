@@ -12,10 +12,13 @@ from mgpu import ops
 from mgpu.tools import bench
 from mgpu.tools.workloads import WORKLOADS
 
+# The head size and the options. A larger scale leaves each query with a few keys that matter.
 ATTENTION = {
     "64": (64, {}),
     "128": (128, {}),
     "128, causal": (128, {"is_causal": True}),
+    "128, scale 0.3": (128, {"scale": 0.3}),
+    "128, scale 1": (128, {"scale": 1.0}),
     "256, window": (256, {"is_causal": True, "local_window_size": (300, 0)}),
 }
 
@@ -27,7 +30,8 @@ def report(name: str, ours: Any, peer: Any, exact: Any) -> float:
         (float(bench.relative_error(x, wanted)), float(bench.relative_error(y, wanted))) for x, y, wanted in arrays
     ]
     print(f"{name:32}", "  ".join(f"{x:.2e} / {y:.2e}" for x, y in errors), flush=True)
-    return max(x / y for x, y in errors)
+    # A result in f32 is its own reference, so the peer's error counts as one rounding at least.
+    return max(x / max(y, 2**-24) for x, y in errors)
 
 
 def in_f32(function: Callable[..., Any], arrays: Sequence[jax.Array]) -> Any:

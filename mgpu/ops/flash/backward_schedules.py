@@ -39,19 +39,17 @@ def split_by_keys(block: Block, d_k: Any, d_v: Any) -> None:
         d_weights = start_product(values, transposed(d_outs))
         mgpu.wgmma_wait(1)
         weights = block.weights(scores.value, statistics, number, own)
-        # This passes at once. It ends a basic block, so that ptxas leaves the exponentials ahead of the next wait.
-        scratch.loaded.wait_parity(0)
         mgpu.wgmma_wait(0)
         d_scores = block.d_scores(weights, d_weights.value, statistics)
-        # Narrowing both now frees the registers that the next product needs.
         weights, d_scores = (mgpu.optimization_barrier(x) for x in (weights.astype(problem.dtype), d_scores))
+        # This product goes first, so that the f32 tiles are dead before the piece needs registers.
+        d_keys = start_product(d_scores, queries, d_keys)
         if has_previous:
             d_queries = block.start_piece(scratch.d_scores.consume().buffers, own)
         d_values = start_product(weights, d_outs, d_values)
-        d_keys = start_product(d_scores, queries, d_keys)
         block.share(d_scores, own)
         if has_previous:
-            mgpu.wgmma_wait(2)
+            mgpu.wgmma_wait(1)
             scratch.d_scores.release(after_wgmma=True)
             block.add_piece(d_queries, number - 1, own)
         mgpu.wgmma_wait(0)
