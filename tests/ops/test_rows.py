@@ -103,7 +103,7 @@ def test_blocks_that_loop_over_rows_wherever_they_hold_them(shape, plan, monkeyp
     check("layer_norm", *normal(shape), vector_dtype=np.float32)
 
 
-@pytest.mark.parametrize("length", [1, 7, 1024, 8200, 50257, 131072, 2**19])
+@pytest.mark.parametrize("length", [1, 7, 1024, 4104, 8200, 50257, 131072, 2**19])
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 def test_a_row_is_read_once(length, target):
     with mgpu.target(target):

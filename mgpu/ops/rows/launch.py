@@ -99,20 +99,25 @@ class _Block:
         """Runs every lap on rows of one chunk."""
         plan, laps, home = self.walk.plan, self.walk.laps, self.walk.place(0)
 
-        def load(lap: Any, rank: int = 2) -> dict[str, FragmentedArray]:
-            return {name: self.walk.place(lap).load(x, 0) for name, x in self.operands.items() if x.type.rank == rank}
+        def load(lap: Any) -> dict[str, FragmentedArray]:
+            return {name: self.walk.place(lap).load(x, 0) for name, x in self.operands.items() if x.type.rank == 2}
 
         def work(lap: Any, carry: Any) -> Any:
             (held, totals), place = carry, self.walk.place(lap)
             # The next row's loads are in flight while this one is worked on.
             following = mgpu.if_else(lap + 1 < laps, lambda: load(lap + 1), lambda: held) if laps > 1 else held
-            row = Row(place, lambda name, _: (held | vectors)[name], load_edges(place, self.operands), self.exchange)
+
+            def fetch(name: str, chunk: Any) -> FragmentedArray:
+                # Shared vectors come from the cache when they are needed. Holding them would leave room for fewer rows.
+                return held[name] if name in held else place.load(self.operands[name], chunk)
+
+            row = Row(place, fetch, load_edges(place, self.operands), self.exchange)
             terms = [or_else(function(row.chunk(0)), place.inside(0), 0.0) for function in self.body(row)]
             return following, [total + term for total, term in zip(totals, terms, strict=True)]
 
         zeros = FragmentedArray.splat(mgpu.c(0, np.float32), plan.shape, plan.layout)
-        first, vectors = load(0), load(0, rank=1)
-        _, totals = mgpu.fori(mgpu.c(laps, np.int32), (first, [zeros] * len(self.partials)), unroll=False)(work).results
+        start = load(0), [zeros] * len(self.partials)
+        _, totals = mgpu.fori(mgpu.c(laps, np.int32), start, unroll=False)(work).results
         for total, partial in zip(totals, self.partials, strict=True):
             total.store_untiled(home.window(partial, 0), mask=home.inside(0, check_rows=False))
 

@@ -11,9 +11,12 @@ from mgpu.layouts import Axis, Digit, Layout
 _ACCESS_BYTES = 16
 _ELEMENTS_PER_THREAD, _MOST_UNROLLED = 16, 8
 _LARGEST_BLOCK = 512
+# With larger blocks, registers would hold too few rows at once to keep the memory busy.
+_LARGEST_BLOCK_IN_REGISTERS = 256
 _SHORTEST_WITH_EDGES = 512
 # Three blocks of this size share a multiprocessor, so that one loads while the others compute and store.
 _STAGED_BYTES = 64 << 10
+_STAGED_BYTES_PER_THREAD = _STAGED_BYTES // _LARGEST_BLOCK
 _EXCHANGE_BYTES = 8 << 10
 
 
@@ -79,7 +82,7 @@ def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = Fals
     most_blocks = 16 if target.features & {"wgmma", "tcgen05"} else 8 if "clusters" in target.features else 1
     threads = max(_power_of_two_above(mgpu.ceil_div(vectors, unroll)), mgpu.WARPGROUP_SIZE * has_edges)
     # Sums of columns stay in registers from row to row, which is worth a larger cluster.
-    if threads <= _LARGEST_BLOCK * (most_blocks if sums_columns else 1):
+    if threads <= (_LARGEST_BLOCK * most_blocks if sums_columns else _LARGEST_BLOCK_IN_REGISTERS):
         blocks = mgpu.ceil_div(threads, _LARGEST_BLOCK)
         plan = Plan(vector, mgpu.ceil_div(vectors, threads), threads // blocks, blocks)
         # Clusters do not fill every multiprocessor, so they are given several waves of shorter loops.
@@ -87,7 +90,9 @@ def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = Fals
         return dataclasses.replace(plan, resident_blocks=resident_blocks if sums_columns else 0)
     row_bytes = length * sum(dtype.itemsize for dtype in dtypes)
     blocks = min(most_blocks, _power_of_two_above(mgpu.ceil_div(row_bytes, _STAGED_BYTES)))
-    chunks = mgpu.ceil_div(vectors, blocks * _LARGEST_BLOCK * unroll)
-    plan = Plan(vector, unroll, _LARGEST_BLOCK, blocks, chunks, resident_blocks=2 if sums_columns else 0)
+    threads = _power_of_two_above(mgpu.ceil_div(row_bytes, blocks * _STAGED_BYTES_PER_THREAD))
+    threads = min(max(threads, mgpu.WARPGROUP_SIZE), _LARGEST_BLOCK)
+    chunks = mgpu.ceil_div(vectors, blocks * threads * unroll)
+    plan = Plan(vector, unroll, threads, blocks, chunks, resident_blocks=2 if sums_columns else 0)
     fits = row_bytes * plan.reach / (length * blocks) <= target.shared_memory_bytes - _EXCHANGE_BYTES
     return dataclasses.replace(plan, staged=chunks > 1 and fits)
