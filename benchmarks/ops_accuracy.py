@@ -13,7 +13,7 @@ from mgpu.tools import bench
 from mgpu.tools.workloads import WORKLOADS
 
 # The head size and the options. A larger scale leaves each query with a few keys that matter.
-ATTENTION = {
+ATTENTION: dict[str, tuple[int, dict[str, Any]]] = {
     "64": (64, {}),
     "128": (128, {}),
     "128, causal": (128, {"is_causal": True}),
