@@ -27,7 +27,9 @@ def test_the_summary(command, write):
     assert re.search(r"scratch\['tiles'\]\[0\]: int8\[40000\] +40,000 .* from 0\n", out)
     assert re.search(r"scratch\['tiles'\]\[1\]: float16\[8, 8\] +128 .* from 0\n", out)
     assert re.search(r"scratch\['full'\]: Barrier +16 .* from 40,000\n", out)
-    assert "5 blocks on a multiprocessor, or 20 of 64 warps (31%), limited by shared memory. The grid is 0.80" in out
+    assert (
+        "5 blocks on a multiprocessor, or 20 of 64 warps (31%), limited by shared memory. The grid is 0.8 waves" in out
+    )
     assert re.search(r"special functions +4 .* MUFU 4\n", out)
 
 

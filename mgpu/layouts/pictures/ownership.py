@@ -54,8 +54,8 @@ def _holdings(layout: Layout) -> str:
     if not layout.has_replicas:
         return text
     copies = round(np.count_nonzero(layout.table >= 0) / layout.size)
-    what = f"a part of each unfinished {layout.unreduced_operation}" if layout.unreduced_operation else "each element"
-    return f"{text} {copies} threads have {what}, and the first is shown."
+    what = f"unfinished {layout.unreduced_operation}" if layout.unreduced_operation else "element"
+    return f"{text} Each {what} is in {copies} threads, of which the first is shown."
 
 
 def draw(layout: FragmentedLayout, shape: Sequence[int] | None = None) -> Picture:

@@ -95,7 +95,8 @@ def _occupancy(program: Program, registers: int) -> Section:
     waves = math.prod(program.launch_grid) / (max(blocks, 1) * target.multiprocessors)
     text = (
         f"{counted(blocks, 'block')} on a multiprocessor, or {warps} of {most_warps} warps ({warps / most_warps:.0%}), "
-        f"limited by {causes}. The grid is {waves:,.2f} waves on {target.multiprocessors} multiprocessors."
+        f"limited by {causes}. The grid is {round(waves, 4 if waves < 0.1 else 2):,} waves "
+        f"on {target.multiprocessors} multiprocessors."
     )
     rows = [Row(x, str(room), (0, room / max(limits.values())), "blocks fit") for x, room in limits.items()]
     return Section("Occupancy", text, rows)
