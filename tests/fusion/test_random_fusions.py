@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fused_runs import assert_same, rounding_jit
+from fused_runs import assert_same
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from matmul_runs import BF16, TARGETS, checked, integers
@@ -100,7 +100,8 @@ def test_a_fused_program_is_one_kernel_that_equals_plain_jax(target, examples):
 
         fused = mgpu.fuse(functools.partial(run, mgpu.ops.matmul))
         assert "stays outside" not in mgpu.explain(fused, *program.arguments, target=target)
-        expected = rounding_jit(functools.partial(run, jnp.matmul))(*program.arguments)
+        # Under jit, XLA merges nested slices, and then clamps their starts too late.
+        expected = run(jnp.matmul, *jax.device_put(program.arguments, jax.devices("cpu")[0]))
         assert_same(checked(fused, *program.arguments, target=target), expected)
 
     check()

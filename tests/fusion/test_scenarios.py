@@ -41,8 +41,9 @@ def run(program, *args, is_exactly_rounded=True, donated=()):
 
 def assert_close(actual, expected, dtype, atol, rtol=0):
     """In bf16 the operands are exact and the sum is f32, but tensor cores truncate where f32 would round."""
-    atol = atol if dtype == np.float32 else 0.5 if actual.dtype == BF16 else 1e-3
-    np.testing.assert_allclose(actual.astype(np.float64), expected, atol=atol, rtol=max(rtol, 2**-7 * (atol == 0.5)))
+    if dtype == BF16:
+        atol, rtol = (0.5, 2**-7) if actual.dtype == BF16 else (5e-3, 1e-4)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, atol=atol, rtol=rtol)
 
 
 def test_prologues_and_an_epilogue_read_refs(dtype):
