@@ -34,6 +34,8 @@ class QuantizedConfig:
     stages: int
     # The blocks of a cluster, which share K.
     splits: int = 1
+    # Scales each step's sum, where that has fewer elements than its weights.
+    scales_sums: bool = False
 
 
 def _widened(words: mgpu.FragmentedArray, field: int, bits: int, dtype: np.dtype[Any]) -> mgpu.FragmentedArray:
@@ -49,6 +51,14 @@ def _widened(words: mgpu.FragmentedArray, field: int, bits: int, dtype: np.dtype
     if bits > mantissa:
         return masked(sign - 1, pivot) - masked(sign, pivot)
     return masked(2 * sign - 1, pivot | sign) - float(np.uint16(pivot | sign).view(dtype))
+
+
+def _as_rows(fields: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
+    """Stacks an array for each field of the words into wgmma's rows. Every element stays in its thread."""
+    width = fields[0].shape[1]
+    pairs = [[x.reshape((4, 1, 8, width)) for x in fields[first : first + 2]] for first in range(0, len(fields), 2)]
+    tiles = [mgpu.concatenate(pair, 1).reshape((WGMMA_ROWS, width)).to_layout(mgpu.WGMMA_LAYOUT) for pair in pairs]
+    return mgpu.concatenate(tiles, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,42 +174,50 @@ class QuantizedKernel:
 
     def _multiply(self, ring: mgpu.RingRef, turn: Any, place: Any) -> mgpu.FragmentedArray:
         config, pitch = self.config, WORDS * self.config.across
-        zero = mgpu.WGMMAAccumulator.zero(self.columns, config.tokens)
+        shape, is_late = (self.columns, config.tokens), config.scales_sums
+        zero = mgpu.FragmentedArray.splat(mgpu.c(0, np.float32), shape, mgpu.WGMMA_LAYOUT)
+        start = mgpu.WGMMAAccumulator.zero(*shape), zero if is_late else None
 
-        @mgpu.fori(self._steps, zero, start=turn, step=config.turns, unroll=False)
-        def steps(_: Any, acc: mgpu.WGMMAAccumulator) -> mgpu.WGMMAAccumulator:
-            w, x, scales = ring.consume().buffers
+        @mgpu.fori(self._steps, start, start=turn, step=config.turns, unroll=False)
+        def steps(_: Any, carry: Any) -> Any:
+            (acc, total), (w, x, scales) = carry, ring.consume().buffers
             words = mgpu.memref_reinterpret(w, (config.across, WORDS, config.depth), (WORDS, 1, pitch), np.uint16)
             scales = mgpu.memref_reshape(scales, (scales.type.shape[0], config.across, WORDS, self._fields))
-            own = mgpu.memref_slice(words, place), mgpu.memref_slice(scales, (slice(None), place))
-            for chunk in range(config.depth // CHUNK):
+            words, scales = mgpu.memref_slice(words, place), mgpu.memref_slice(scales, (slice(None), place))
+            late = self._factors(scales, [0], config.tokens, np.float32) if is_late else None
+            for chunk, first in enumerate(range(0, config.depth, CHUNK)):
+                weights = self._weights(words, first)
+                if not is_late:
+                    run = min(self._group, CHUNK)
+                    groups = [k // self._group for k in range(first, first + CHUNK, run)]
+                    weights *= self._factors(scales, groups, run, self.x.dtype)
                 tokens = mgpu.memref_transpose(mgpu.memref_slice(x, (0, chunk)), (1, 0))
-                acc = mgpu.wgmma(acc, self._weights(*own, chunk * CHUNK), tokens, swizzle=SWIZZLE)
+                acc = mgpu.wgmma(acc, weights, tokens, swizzle=SWIZZLE, accumulate=chunk > 0 or not is_late)
             mgpu.wgmma_commit()
             mgpu.wgmma_wait(0)
             ring.release(after_wgmma=True)
-            return acc
+            return acc, mgpu.optimization_barrier(acc.value.fma(late, total)) if is_late else None
 
-        return steps.result.value
+        acc, total = steps.results
+        return total if is_late else acc.value
 
-    def _weights(self, words: Any, scales: Any, first: int) -> mgpu.FragmentedArray:
-        """Returns one chunk's weights, scaled, with a row for each column."""
-        fields, run, load = self._fields, min(self._group, CHUNK), mgpu.FragmentedArray.load_untiled
+    def _weights(self, words: Any, first: int) -> mgpu.FragmentedArray:
+        """Returns one chunk's weights, with a row for each column."""
+        source, swizzle = mgpu.memref_slice(words, (slice(None), mgpu.ds(first, CHUNK))), 2 * WORDS * self.config.across
+        loaded = mgpu.FragmentedArray.load_untiled(source, layout=_WORD_LAYOUT, swizzle=swizzle, is_signed=False)
+        return _as_rows([_widened(loaded, field, self._bits, self.x.dtype) for field in range(self._fields)])
+
+    def _factors(self, scales: Any, groups: list[int], width: int, dtype: Any) -> mgpu.FragmentedArray:
+        """Returns the scales of those groups side by side, each `width` wide, with a row for each column."""
+        fields, load = self._fields, mgpu.FragmentedArray.load_untiled
         by_word = mgpu.TiledLayout(mgpu.Tiling(((WORDS, fields), (8, fields))), (-4,), (-2, mgpu.Replicated(4)), -1)
-        source = mgpu.memref_slice(words, (slice(None), mgpu.ds(first, CHUNK)))
-        loaded = load(source, layout=_WORD_LAYOUT, swizzle=2 * WORDS * self.config.across, is_signed=False)
-        factors = [
-            load(mgpu.memref_slice(scales, k // self._group), layout=by_word).astype(self.x.dtype)
-            for k in range(first, first + CHUNK, run)
-        ]
+        rows = [load(mgpu.memref_slice(scales, group), layout=by_word).astype(self.x.dtype) for group in groups]
 
-        def scaled(field: int) -> mgpu.FragmentedArray:
-            spread = [x[:, field].broadcast_in_dim((WORDS, run), (0,), _WORD_LAYOUT) for x in factors]
-            values = _widened(loaded, field, self._bits, self.x.dtype) * mgpu.concatenate(spread, 1)
-            return values.reshape((4, 1, 8, CHUNK))
+        def spread(field: int) -> mgpu.FragmentedArray:
+            parts = [x[:, field].astype(dtype).broadcast_in_dim((WORDS, width), (0,), _WORD_LAYOUT) for x in rows]
+            return mgpu.concatenate(parts, 1)
 
-        pairs = [mgpu.concatenate([scaled(field), scaled(field + 1)], 1) for field in range(0, fields, 2)]
-        return mgpu.concatenate([pair.reshape((64, CHUNK)).to_layout(mgpu.WGMMA_LAYOUT) for pair in pairs], 0)
+        return _as_rows([spread(field) for field in range(fields)])
 
     def _add_turns(self, own: mgpu.FragmentedArray, parts: Any, ready: Any, turn: Any, place: Any) -> Any:
         """Returns, in the first turn's warpgroups, the sum over all turns."""
