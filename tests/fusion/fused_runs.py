@@ -24,7 +24,7 @@ def xla_work(fn, *args, donated=()):
     """Returns XLA's own instructions that make more than a few elements."""
     text = jax.jit(fn, donate_argnums=donated).lower(*args).compile().as_text()
     work = []
-    for types, opcode in re.findall(r" = (.*?) ([a-z-]+)\(", text[text.index("\nENTRY") :]):
+    for types, opcode in re.findall(r"^ +(?:ROOT )?\S+ = (.*?) ([a-z-]+)\(", text[text.index("\nENTRY") :], re.M):
         sizes = [math.prod(map(int, dims.split(","))) for dims in re.findall(r"\[([\d,]+)\]", types)]
         if opcode not in _FREE and max(sizes, default=1) > 4:
             work.append(f"{types} {opcode}")

@@ -179,7 +179,8 @@ def test_a_ref_that_is_only_written_is_never_loaded(dtype):
     x, y = arrays(dtype, *([(8192, 8192)] * 2 if ON_GPU else [(M, K), (K, N)]))
     result, sample = run(program, x, y), slice(None, None, 61 if ON_GPU else 1)
     assert_close(result[sample], exact(x[sample], y), dtype, 1e-4, 1e-4)
-    fused, alone = (mgpu.compile(fn, x, y)[0].ptx for fn in (functools.partial(program, mgpu.fuse), matmul))
+    kernels = (mgpu.compile(fn, x, y) for fn in (functools.partial(program, mgpu.fuse), mgpu.fuse(matmul)))
+    fused, alone = (kernel.ptx for (kernel,) in kernels)
     assert [fused.count(text) for text in (".param", "ld.global")] == [alone.count(x) for x in (".param", "ld.global")]
 
 

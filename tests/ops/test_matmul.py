@@ -64,15 +64,16 @@ def test_large_operands_that_tma_cannot_take_are_copied_first(dtype, k):
         (600, 72, {"tile": (128, 224), "cluster": (2, 2), "transpose_b": True}),
         (600, 136, {"tile": (192, 96), "cluster": (1, 2), "out_dtype": F32}),
         (600, 64, {"tile": (256, 64), "cluster": (4, 1), "transpose_a": True}),
-        (200, 700, {"tile": (128, 64), "splits": 3}),
-        (13, 2048, {"tile": (64, 32), "splits": 8}),
+        (200, 700, {"tile": (128, 128), "splits": 3}),
+        (300, 520, {"tile": (256, 128), "cluster": (2, 1), "splits": 2, "multiprocessors": 20, "out_dtype": F32}),
+        (13, 2048, {"tile": (64, 64), "splits": 8}),
         (5, 200, {"tile": (64, 160)}),
     ],
 )
 def test_each_schedule_walks_ragged_tiles(m, k, options):
     a, b, product = operands(m, 520, k, transpose_b=options.get("transpose_b"))
     a = np.ascontiguousarray(a.T) if options.get("transpose_a") else a
-    result = checked(matmul_with(multiprocessors=5, **options), a, b, schedules=2)
+    result = checked(matmul_with(**{"multiprocessors": 5, **options}), a, b, schedules=2)
     np.testing.assert_array_equal(result, product.astype(result.dtype))
 
 

@@ -35,10 +35,10 @@ def test_products_equal_numpy(target, m, n, k, groups, dtype, weights):
     np.testing.assert_array_equal(result, product)
 
 
-@pytest.mark.parametrize("config", [QuantizedConfig(16, 2, 2, 64, 4, 4), QuantizedConfig(16, 1, 3, 128, 3)])
-def test_sums_within_a_block_and_a_cluster(config):
+@pytest.mark.parametrize("config", [QuantizedConfig(16, 2, 2, 64, 4, 4), QuantizedConfig(16, 1, 3, 128, 3, 1, True)])
+def test_sums_within_a_block_and_between_blocks(config):
     arrays, product = problem(13, 288, 1152, 9, BF16, jnp.int4)
-    kernel = functools.partial(widening_product, out_dtype=np.dtype(np.float32), choose=lambda *_: config)
+    kernel = functools.partial(widening_product, out_dtype=np.dtype(np.float32), config=config)
     np.testing.assert_array_equal(checked(kernel, *arrays, schedules=2), product)
 
 

@@ -71,7 +71,7 @@ CASES = {(target, name): case for target in (HOPPER, BLACKWELL, AMPERE) for name
 CASES |= {
     (HOPPER, name): case
     for name, case in {
-        "matmul-split-k": (matmul_with(tile=(128, 64), splits=3, multiprocessors=3), *matrices(200, 136, 704)),
+        "matmul-split-k": (matmul_with(tile=(128, 128), splits=3, multiprocessors=3), *matrices(200, 136, 704)),
         "matmul-skinny": (ops.matmul, *matrices(5, 520, 1024)),
         "matmul-residual": (mgpu.fuse(lambda a, b, c: ops.matmul(a, b) + c), *matrices(600, 264, 136), ones(600, 264)),
         "matmul-precise-fp8": (functools.partial(ops.matmul, precision="high"), *matrices(200, 272, 1040, E4M3)),

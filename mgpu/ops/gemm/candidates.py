@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import mgpu
-from mgpu.ops.gemm.cluster_sum import ClusterSum
 from mgpu.ops.gemm.loader import STAGING_WARPGROUPS
 from mgpu.ops.gemm.problem import BARRIER_BYTES, SWIZZLE, WGMMA_ROWS, Config, Deferral, Problem, size_in_bytes
 from mgpu.ops.gemm.writer import staging_scratch
@@ -16,12 +15,12 @@ from mgpu.ops.gemm.writer import staging_scratch
 _TILES = (
     *((rows, columns, rows // WGMMA_ROWS) for rows in (64, 128) for columns in range(256, 0, -32)),
     *((192, columns, 3) for columns in range(192, 64, -32)),
-    *((256, columns, 2) for columns in (128, 96, 64)),
+    *((256, columns, 2) for columns in (192, 160, 128, 96, 64)),
 )
-# Clusters that share operands, and clusters that share steps along K.
+# Clusters that share operands, and how many of them share a tile's steps along K.
 _CLUSTERS = (
     *((cluster, 1) for cluster in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))),
-    *(((1, 1), splits) for splits in (2, 3, 4, 5, 6, 7, 8, 16)),
+    *itertools.product(((1, 1), (2, 1), (1, 2)), (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)),
 )
 _MOST_STAGES = 16
 # The registers that each thread has for accumulators, by the number of consumers.
@@ -35,11 +34,13 @@ def resident_clusters(blocks: int, multiprocessors: int) -> int:
 
 def _suits(problem: Problem, config: Config) -> bool:
     is_small = max(config.tile_m, config.tile_n) <= 128
-    if not is_small and (config.splits > 1 or problem.is_staged or problem.has_column_scales):
+    if not is_small and (problem.is_staged or problem.has_column_scales):
         return False
     if config.cluster != (1, 1) and (problem.groups or problem.is_staged):
         return False
-    if config.splits > 1 and (problem.groups or config.steps(problem) < 2):
+    if config.splits > 1 and (problem.groups or problem.k < 2 * config.splits * problem.tile_k):
+        return False
+    if config.registers > 128 and config.splits > 1:
         return False
     if problem.promotes and (config.tile_n.bit_count() > 1 or config.consumers > 2):
         return False
@@ -53,25 +54,25 @@ def candidates(problem: Problem, target: Any) -> Iterator[Config]:
         config = Config(*tile, cluster=cluster, splits=splits)
         if not _suits(problem, config):
             continue
-        output = ClusterSum.of(problem, config).inbox() if splits > 1 else staging_scratch(config.consumers)
-        free = target.shared_memory_bytes - BARRIER_BYTES - size_in_bytes(output)
+        room = resident_clusters(math.prod(cluster), target.multiprocessors)
+        waves = mgpu.ceil_div(config.tiles(problem) * splits, room)
+        # Splitting pays only within one wave. A few plain tiles remain, for products that must split as others do.
+        if splits > 1 and waves > 1 and (cluster != (1, 1) or tile[:2] not in ((64, 64), (128, 128))):
+            continue
+        free = target.shared_memory_bytes - BARRIER_BYTES - size_in_bytes(staging_scratch(config.consumers))
         stages = min(
             _MOST_STAGES,
             max(2, config.steps(problem) * config.tiles(problem)),
             free // ((config.tile_m + config.tile_n) * SWIZZLE),
         )
         stages -= stages % STAGING_WARPGROUPS if problem.is_staged else 0
-        # Outgoing shares take the ring's place, and are no larger than the incoming ones.
-        if stages < 2 or (splits > 1 and free < size_in_bytes(output)):
+        if stages < 2:
             continue
-        room = resident_clusters(math.prod(config.cluster_shape), target.multiprocessors)
-        waves = mgpu.ceil_div(config.tiles(problem), room)
         # No more clusters than it takes to finish in that many waves. A cluster that splits K takes a single tile.
         clusters = room if problem.groups else mgpu.ceil_div(config.tiles(problem), waves if splits == 1 else 1)
         # A wave reads the least where its patch of the result is square.
         square = math.sqrt(clusters * config.tile_n * cluster[1] / (config.tile_m * cluster[0]))
         band = min(config.tile_counts(problem)[0], 1 << round(math.log2(max(1, square))))
         overlap_stores = waves > 1 and splits == 1 and problem.deferral is not Deferral.NOTHING
-        registers = config.rows_per_consumer * config.tile_n // mgpu.WARPGROUP_SIZE
-        overlap_stores &= 1.5 * registers <= _ACCUMULATOR_REGISTERS[config.consumers]
+        overlap_stores &= 1.5 * config.registers <= _ACCUMULATOR_REGISTERS[config.consumers]
         yield dataclasses.replace(config, stages=stages, clusters=clusters, band=band, overlap_stores=overlap_stores)

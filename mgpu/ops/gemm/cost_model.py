@@ -28,7 +28,11 @@ class Costs:
     memory_byte: float = 0.000403
     latency: float = 2020
     stored_byte: float = 0.0231
-    sent_byte: float = 0.154
+    # Splitting K takes a semaphore that is zeroed and awaited, and each block's bytes that are sent and received.
+    splitting: float = 5000
+    sent_byte: float = 0.05
+    # The factor by which a kernel slows if its epilogue has too few registers.
+    spilling: float = 1.15
     # Resources that work side by side still slow each other, if only by drawing power. This is the norm's order.
     overlap: float = 6.39
 
@@ -53,10 +57,12 @@ def _fetching(problem: Problem, config: Config, side: int, costs: Costs) -> floa
 def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs = _H200) -> float:
     """Returns a rough time, in which a step takes a little longer than its busiest resource."""
     m, n, size = config.tile_m, config.tile_n, math.prod(config.cluster_shape)
-    clusters = min(config.clusters, resident_clusters(size, target.multiprocessors))
+    clusters = min(config.clusters * config.splits, resident_clusters(size, target.multiprocessors))
     # Each group of ragged rows ends in a tile that is half empty, on average.
     ragged = 0 if problem.batch else problem.groups
-    waves = mgpu.ceil_div(config.tiles(problem) + ragged * config.tile_counts(problem)[1] // 2, clusters)
+    waves = mgpu.ceil_div(
+        config.tiles(problem) * config.splits + ragged * config.tile_counts(problem)[1] // 2, clusters
+    )
     steps = waves * max(1, config.steps(problem) // (1 if ragged else problem.groups or 1))
     rows, columns = min(m, problem.m), min(n, problem.n * problem.products)
     operand_rows = math.prod(problem.batch) * (problem.m + problem.n * problem.products * (ragged or 1))
@@ -69,8 +75,11 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
         costs.latency / config.stages,
     )
     step = sum(cycles**costs.overlap for cycles in busy) ** (1 / costs.overlap)
+    if problem.has_epilogue and config.registers > (96 if config.overlap_stores else 128):
+        # The few registers left have no room for a second set of rows, or for the masks of a ragged edge.
+        step *= costs.spilling if config.rows_per_consumer > WGMMA_ROWS or problem.n * problem.products % n else 1
     ending = rows * n * (problem.out_dtype.itemsize * costs.stored_byte + 4 * (config.splits - 1) * costs.sent_byte)
-    start = costs.launch + (costs.joining_a_cluster if size > 1 else 0) * (waves if config.splits > 1 else 1)
+    start = costs.launch + (size > 1) * costs.joining_a_cluster + (config.splits > 1) * waves * costs.splitting
     endings = (1 if config.overlap_stores else waves) * ending / config.splits
     return float(start + steps * step + waves * costs.tile + endings)
 

@@ -4,16 +4,17 @@ Each block walks many tiles of the result. Its last warpgroup gives up its regis
 TMA loads, which neighbouring blocks share by multicast. The others multiply with wgmma and store the result.
 """
 
+import math
 from typing import Any
 
 import mgpu
-from mgpu.ops.gemm.cluster_sum import ClusterSum
 from mgpu.ops.gemm.job import Job
 from mgpu.ops.gemm.loader import Loader
 from mgpu.ops.gemm.mainloop import Mainloop
 from mgpu.ops.gemm.problem import Config, Deferral
 from mgpu.ops.gemm.promoting_mainloop import PromotingMainloop
 from mgpu.ops.gemm.scheduler import Tile
+from mgpu.ops.gemm.split_sum import SplitSum
 from mgpu.ops.gemm.writer import Place, Writer, staging_scratch
 
 # For the producer's and each consumer's threads, by the number of consumers. One has enough as it is.
@@ -24,12 +25,12 @@ def hopper_matmul(job: Job, config: Config) -> Any:
     """Launches the kernel."""
     problem, scheduler = job.problem, job.scheduler(job.problem, config)
     a, b = job.feeds(config.tile_m, config.tile_n)
-    loader = Loader(a.trimmed() if config.consumers == 1 else a, b, multicasts=config.splits == 1)
+    loader = Loader(a.trimmed() if config.consumers == 1 else a, b)
     # Warpgroups that stage operands have no registers to spare.
     registers = None if problem.is_staged else _REGISTERS.get(config.consumers)
 
     def matmul(ctx: mgpu.LaunchContext, scratch: Any) -> None:
-        ring, output_scratch = ClusterSum.unpack(scratch) if config.splits > 1 else scratch
+        ring, staging, split_scratch = scratch
         warpgroup = mgpu.warpgroup_idx()
 
         def produce() -> None:
@@ -42,19 +43,23 @@ def hopper_matmul(job: Job, config: Config) -> Any:
                 mgpu.set_max_registers(registers[1], action="increase")
             loader.a.clear_unused_rows(ring.buffers[0])
             consumer = _Consumer(job, config, loader, ring, warpgroup)
+            writer = Writer(ctx, job.fusion.result, mgpu.memref_slice(staging, warpgroup))
             if config.splits > 1:
-                scheduler.for_each_tile(lambda tile, _: consumer.add_to_cluster(ctx, tile, output_scratch))
-                return
-            writer = Writer(ctx, job.fusion.result, mgpu.memref_slice(output_scratch, warpgroup))
-            (consumer.store_during_next if config.overlap_stores else consumer.store_at_once)(scheduler, writer)
+                scheduler.for_each_tile(lambda tile, _: consumer.add_to_splits(tile, writer, split_scratch))
+            else:
+                (consumer.store_during_next if config.overlap_stores else consumer.store_at_once)(scheduler, writer)
 
         mgpu.if_else(warpgroup >= config.consumers, produce, consume)
 
-    ring = loader.ring(config.stages, consumers=config.consumers, collective_dims=("x", "y") * loader.multicasts)
-    is_split = config.splits > 1
-    scratch = ClusterSum.of(problem, config).scratch(ring) if is_split else (ring, staging_scratch(config.consumers))
+    ring = loader.ring(config.stages, consumers=config.consumers, collective_dims=("x", "y"))
+    scratch = ring, staging_scratch(config.consumers), _split_sum(job, config).scratch() if config.splits > 1 else None
     block = ((config.consumers + loader.warpgroups) * mgpu.WARPGROUP_SIZE, 1, 1)
     return job.fusion.launch(matmul, config.grid, block, scratch, cluster=config.cluster_shape)
+
+
+def _split_sum(job: Job, config: Config) -> SplitSum:
+    warpgroups, products = config.clusters * math.prod(config.cluster) * config.consumers, job.problem.products
+    return SplitSum(config.splits, warpgroups, products, (config.rows_per_consumer, config.tile_n // products))
 
 
 class _Consumer:
@@ -73,15 +78,17 @@ class _Consumer:
         writer.prefetch(self._place(tile).corner, self._shape)
         return self._job.products(self._mainloop.multiply(self._ring, self._number, tile, *side_work))
 
-    def add_to_cluster(self, ctx: mgpu.LaunchContext, tile: Tile, scratch: Any) -> None:
-        job, place = self._job, self._place(tile)
+    def add_to_splits(self, tile: Tile, writer: Writer, scratch: Any) -> None:
+        job, config, place = self._job, self._config, self._place(tile)
 
         def store(totals: Any, column: Any) -> None:
-            job.fusion.result.store([x.astype(job.problem.out_dtype) for x in totals], place.moved(0, column).corner)
+            writer.finish([x.astype(job.problem.out_dtype) for x in totals], place.moved(0, column))
 
+        number, split, down = config.position()
+        block = (number * config.cluster[0] + down) * config.cluster[1] + mgpu.block_idx("y")
         parts = job.halves(self._mainloop.multiply(self._ring, self._number, tile))
         rows = job.problem.m - place.corner[-2]
-        ClusterSum.of(job.problem, self._config).finish(ctx, scratch, self._number, parts, store, rows)
+        _split_sum(job, config).finish(scratch, block * config.consumers + self._number, split, parts, store, rows)
 
     def store_at_once(self, scheduler: Any, writer: Writer) -> None:
         scheduler.for_each_tile(lambda tile, _: writer.finish(self._products(tile, writer), self._place(tile)))

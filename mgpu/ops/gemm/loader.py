@@ -117,7 +117,6 @@ class Loader:
 
     a: Feed
     b: Feed
-    multicasts: bool = False
 
     @property
     def _staged(self) -> list[int]:
@@ -163,5 +162,5 @@ class Loader:
 
     def copy(self, ctx: mgpu.LaunchContext, slot: mgpu.Slot, side: int, corner: Sequence[Any], left: Any) -> None:
         """Starts one side's TMA copies. The blocks that need the same tile share it by multicast."""
-        collective = ("y", "x")[side] if self.multicasts else None
+        collective = ("y", "x")[side]
         (self.a, self.b)[side].copy(ctx, slot.buffers[side], corner, left, barrier=slot.full, collective=collective)

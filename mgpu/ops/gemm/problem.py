@@ -50,7 +50,7 @@ def is_aligned(source: mgpu.Prologue) -> bool:
 
 def size_in_bytes(arrays: Any) -> int:
     """Returns the memory that a pytree of arrays takes."""
-    return sum(x.size * jax.dtypes.itemsize_bits(x.dtype) // 8 for x in jax.tree.leaves(arrays))
+    return sum(math.prod(x.shape) * jax.dtypes.itemsize_bits(x.dtype) // 8 for x in jax.tree.leaves(arrays))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +67,8 @@ class Problem:
     # Whether each operand's rows start on lines of the cache.
     aligned: tuple[bool, bool] = (True, True)
     deferral: Deferral = Deferral.NOTHING
+    # Whether the epilogue computes anything, for which it needs registers.
+    has_epilogue: bool = False
     # Two for a gated unit, whose tiles hold the same columns of both products side by side.
     products: int = 1
     # Whether each step's product is added to the total outside the tensor cores, with its block scales if any.
@@ -101,7 +103,7 @@ class Config:
     stages: int = 1
     # Blocks along M, which share their tiles of b, and along N, which share those of a.
     cluster: tuple[int, int] = (1, 1)
-    # Or blocks that share one tile's steps along K.
+    # The clusters that share one tile's steps along K. If there are several, each takes a single tile.
     splits: int = 1
     clusters: int = 1
     # The height, in clusters' tiles, of the bands in which the result is walked.
@@ -115,14 +117,24 @@ class Config:
         return self.tile_m // self.consumers
 
     @property
+    def registers(self) -> int:
+        """The registers that each thread's share of the accumulator takes."""
+        return self.rows_per_consumer * self.tile_n // mgpu.WARPGROUP_SIZE
+
+    @property
     def cluster_shape(self) -> tuple[int, int, int]:
         """The cluster to launch."""
-        return self.cluster[0] * self.splits, self.cluster[1], 1
+        return *self.cluster, 1
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """The grid to launch: clusters lie side by side along x."""
-        return self.clusters * self.cluster_shape[0], self.cluster[1], 1
+        """The grid to launch: clusters lie side by side along x, by tile and then by split."""
+        return self.clusters * self.splits * self.cluster[0], self.cluster[1], 1
+
+    def position(self) -> tuple[Any, Any, Any]:
+        """Returns, inside a kernel, this block's first tile, its split, and its place along M in its cluster."""
+        cluster, place = divmod(mgpu.block_idx("x"), self.cluster[0])
+        return *divmod(cluster, self.splits), place
 
     def tile_counts(self, problem: Problem) -> tuple[int, int]:
         """Returns how many clusters' tiles cover one matrix of the result, along M and along N."""

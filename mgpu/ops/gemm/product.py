@@ -38,8 +38,9 @@ def _problem(fusion: mgpu.Fusion, a: mgpu.Prologue, bs: Sequence[mgpu.Prologue],
     deferral = Deferral.STORES if output_bytes <= 2 * len(bs) else Deferral.NOTHING
     deferral = Deferral.EVERYTHING if options.out_dtype.itemsize == 2 else deferral
     ways = (route_of([a]), route_of(bs)), (is_aligned(a), is_aligned(bs[0]))
-    problem = Problem(tuple(batch), m, n, a.shape[-1], a.dtype, options.out_dtype, *ways, deferral, len(bs))
-    problem = dataclasses.replace(problem, is_exact=options.is_precise and a.dtype == np.float32)
+    is_exact = options.is_precise and a.dtype == np.float32
+    problem = Problem(tuple(batch), m, n, a.shape[-1], a.dtype, options.out_dtype, *ways, deferral)
+    problem = dataclasses.replace(problem, has_epilogue=fusion.result.computes, products=len(bs), is_exact=is_exact)
     # Blackwell's tensor cores keep all of an f32 sum.
     loses_bits = a.dtype.name.startswith("float8") and "wgmma" in mgpu.current_target().features
     # True f32 is summed a step at a time too, which rounds far less than one long chain.

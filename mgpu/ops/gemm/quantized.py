@@ -12,9 +12,11 @@ import jax
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.cluster_sum import ROW_PADDING, ClusterSum
 from mgpu.ops.gemm.problem import SWIZZLE, WGMMA_ROWS
+from mgpu.ops.gemm.split_sum import SplitSum
 
+# Keeps the rows of an accumulator's fragments in different banks.
+_ROW_PADDING = 8
 # Of the weights that one warpgroup takes: the words along N, and the depth of one call of wgmma.
 WORDS, CHUNK = 32, 64
 _WORD_LAYOUT = mgpu.TiledLayout(mgpu.Tiling(((WORDS, 8), (8, 8), (2,))), (-5,), (-3, -2), -1)
@@ -32,7 +34,7 @@ class QuantizedConfig:
     turns: int
     depth: int
     stages: int
-    # The blocks of a cluster, which share K.
+    # The blocks that share a tile's K.
     splits: int = 1
     # Scales each step's sum, where that has fewer elements than its weights.
     scales_sums: bool = False
@@ -108,31 +110,27 @@ class QuantizedKernel:
             jax.ShapeDtypeStruct((mgpu.ceil_div(config.depth, self._group), columns), self.scales.dtype),
         )
 
-    def sums(self) -> tuple[Any, Any]:
-        """Returns the shared memory for the sums within a block, and within a cluster."""
+    def sums(self) -> jax.ShapeDtypeStruct | None:
+        """Returns the shared memory for the sums of the later turns."""
         config = self.config
-        shape = (config.turns - 1, config.across, self.columns, config.tokens + ROW_PADDING)
-        own = jax.ShapeDtypeStruct(shape, np.float32) if config.turns > 1 else None
-        return own, self._cluster_sum.inbox() if config.splits > 1 else None
-
-    @property
-    def _cluster_sum(self) -> ClusterSum:
-        return ClusterSum(self.config.splits, self.config.across, self._fields // 2, self.config.tokens)
+        shape = (config.turns - 1, config.across, self.columns, config.tokens + _ROW_PADDING)
+        return jax.ShapeDtypeStruct(shape, np.float32) if config.turns > 1 else None
 
     def launch(self, fusion: mgpu.Fusion) -> Any:
         """Launches the kernel."""
         config, consumers = self.config, self.config.across * self.config.turns
+        warpgroups = self.grid[0] // config.splits * config.across
+        split_sum = SplitSum(config.splits, warpgroups, 1, (self.columns, config.tokens))
 
         def quantized_matmul(ctx: mgpu.LaunchContext, scratch: Any) -> None:
-            pipeline, parts, parts_ready = scratch
-            ring, cluster_scratch = ClusterSum.unpack(pipeline) if config.splits > 1 else (pipeline, None)
-            tile, rank = divmod(mgpu.block_idx("x"), config.splits)
+            ring, parts, parts_ready, split_scratch = scratch
+            tile, split = divmod(mgpu.block_idx("x"), config.splits)
             column, row = divmod(tile, mgpu.ceil_div(self.x.shape[0], config.tokens))
             row, column = row * config.tokens, column * (config.across * self.columns)
             turn, place = divmod(mgpu.warpgroup_idx(), config.across)
 
-            def store(pairs: Any, first_token: Any) -> None:
-                total = mgpu.concatenate(pairs, 0)
+            def store(totals: Any, first_token: Any) -> None:
+                (total,) = totals
                 # The accumulator's rows go by pair of fields, warp, field of the pair, and word of the warp.
                 tokens = total.shape[1]
                 tile = total.reshape((self._fields // 2, 4, 2, 8, tokens)).transpose((4, 1, 3, 0, 2))
@@ -140,23 +138,22 @@ class QuantizedKernel:
                 fusion.result.store(tile, (row + first_token, column + place * self.columns))
 
             with mgpu.when(mgpu.warp_idx() == 4 * consumers):
-                self._load(ctx, ring, row, column, rank * (self._steps * config.depth))
+                self._load(ctx, ring, row, column, split * (self._steps * config.depth))
             with mgpu.when(turn < config.turns):
                 total = self._multiply(ring.interleaved(config.turns, turn), turn, place)
                 if config.turns > 1:
                     total = self._add_turns(total, parts, parts_ready, turn, place)
                 with mgpu.when(turn == 0):
-                    pairs = [total[first : first + WGMMA_ROWS] for first in range(0, self.columns, WGMMA_ROWS)]
                     if config.splits > 1:
-                        self._cluster_sum.finish(ctx, cluster_scratch, place, pairs, store)
+                        split_sum.finish(split_scratch, tile * config.across + place, split, [total], store)
                     else:
-                        store(pairs, 0)
+                        store([total], 0)
 
         ring = mgpu.Ring(self.slot(), config.stages, consumers=config.across)
-        pipeline = self._cluster_sum.scratch(ring) if config.splits > 1 else ring
-        scratch = pipeline, self.sums()[0], mgpu.CtaBarrier(consumers * mgpu.WARPGROUP_SIZE)
+        ready = mgpu.CtaBarrier(consumers * mgpu.WARPGROUP_SIZE)
+        scratch = ring, self.sums(), ready, split_sum.scratch() if config.splits > 1 else None
         block = ((consumers + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
-        return fusion.launch(quantized_matmul, self.grid, block, scratch, cluster=(config.splits, 1, 1))
+        return fusion.launch(quantized_matmul, self.grid, block, scratch)
 
     def _load(self, ctx: mgpu.LaunchContext, ring: mgpu.RingRef, row: Any, column: Any, first: Any) -> None:
         config = self.config

@@ -51,7 +51,7 @@ class BandScheduler:
     def for_each_tile(self, body: Callable[[Tile, Any], Any], carry: Any = None) -> Any:
         """Runs `carry = body(tile, carry)` for each of this block's tiles."""
         config = self.config
-        first, tiles = mgpu.block_idx("x") // config.cluster_shape[0], config.tiles(self.problem)
+        first, tiles = config.position()[0], config.tiles(self.problem)
         if tiles == config.clusters:
             return body(self.tile(first), carry)
 
@@ -71,8 +71,9 @@ class BandScheduler:
             matrix, position = divmod(matrix, size)
             batch = (position, *batch)
         row, column = along_bands(number, along_m, along_n, config.band)
-        row = (row * config.cluster[0] + mgpu.block_idx("x") % config.cluster[0]) * config.tile_m
+        _, split, place = config.position()
+        row = (row * config.cluster[0] + place) * config.tile_m
         column = (column * config.cluster[1] + mgpu.block_idx("y")) * (config.tile_n // problem.products)
         steps = config.steps(problem)
-        k = mgpu.block_idx("x") % config.splits * (steps * problem.tile_k) if config.splits > 1 else 0
+        k = split * (steps * problem.tile_k) if config.splits > 1 else 0
         return Tile((*batch, row, k), (*batch, column, k), (*batch, row, column), steps)
