@@ -44,8 +44,8 @@ def _suits(problem: Problem, config: Config) -> bool:
         return False
     if problem.promotes and (config.tile_n.bit_count() > 1 or config.consumers > 2):
         return False
-    # A ragged edge is stored fastest in rows of 128 bytes.
-    return config.tile_n % (64 if problem.groups else 32 * problem.products) == 0
+    # Rows of 128 bytes move fastest. Narrower tiles only serve to fill waves, which splits and ragged groups do anyway.
+    return config.tile_n % (64 if problem.groups or config.splits > 1 else 32 * problem.products) == 0
 
 
 def candidates(problem: Problem, target: Any) -> Iterator[Config]:

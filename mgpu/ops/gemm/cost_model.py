@@ -13,45 +13,59 @@ from mgpu.ops.gemm.problem import SWIZZLE, WGMMA_ROWS, Config, Problem, Route
 class Costs:
     """Cycles of a multiprocessor, fitted to an H200's times. A step is 128 bytes deep, so they hold for any type."""
 
-    launch: float = 6670
-    joining_a_cluster: float = 2250
-    tile: float = 144
+    launch: float = 3570
+    joining_a_cluster: float = 2450
+    tile: float = 173
     # For each result of a step, and for each row of 128 bytes that the tensor cores read.
-    product: float = 0.028
-    shared_row: float = 0.9
-    # For each row that TMA fetches, for one that straddles two lines, and for one that it fills with zeros.
-    fetched_row: float = 1.28
-    straddling_row: float = 3.2
-    missing_row: float = 6.24
+    product: float = 0.0314
+    shared_row: float = 1.1
+    # For each row that TMA fetches: whole, across two lines, across sectors too, or as zeros.
+    fetched_row: float = 1.25
+    straddling_row: float = 1.89
+    unaligned_row: float = 3.57
+    missing_row: float = 10.1
     # Of all the multiprocessors together: for a row from the L2 cache, and for a byte from memory.
-    cached_row: float = 0.00988
-    memory_byte: float = 0.000403
-    latency: float = 2020
-    stored_byte: float = 0.0231
+    cached_row: float = 0.0162
+    memory_byte: float = 0.000422
+    latency: float = 2130
+    # The least for a step in which blocks hand buffers to each other.
+    handshake: float = 170
+    stored_byte: float = 0.0284
     # Splitting K takes a semaphore that is zeroed and awaited, and each block's bytes that are sent and received.
-    splitting: float = 5000
-    sent_byte: float = 0.05
+    splitting: float = 5030
+    sent_byte: float = 0.112
     # The factor by which a kernel slows if its epilogue has too few registers.
     spilling: float = 1.15
     # Resources that work side by side still slow each other, if only by drawing power. This is the norm's order.
-    overlap: float = 6.39
+    overlap: float = 5.6
 
 
 _H200 = Costs()
 
 
+def _rows(problem: Problem, config: Config, side: int) -> tuple[int, int]:
+    """Returns the rows of one operand's tile, and how many of them the operand can fill."""
+    size, whole = ((config.tile_m, problem.m), (config.tile_n, problem.n * problem.products))[side]
+    return size, min(size, whole)
+
+
+def _requests(problem: Problem, config: Config, side: int) -> int:
+    """Returns the rows that a step of one operand asks for. Those of a narrow transposed tile are half as long."""
+    size, present = _rows(problem, config, side)
+    is_narrow = problem.routes[side] is Route.MN_MAJOR and size // (problem.products if side else 1) % 64
+    return 2 * present if is_narrow else present
+
+
 def _fetching(problem: Problem, config: Config, side: int, costs: Costs) -> float:
     """Returns the cycles for which one operand keeps a block's TMA busy in each step."""
-    size, whole = ((config.tile_m, problem.m), (config.tile_n, problem.n * problem.products))[side]
-    present, route = min(size, whole), problem.routes[side]
+    (size, present), route = _rows(problem, config, side), problem.routes[side]
     if route is Route.STAGED:
         return size * costs.missing_row
     is_trimmed = side == 0 and route is Route.K_MAJOR and config.consumers == 1
-    row = costs.fetched_row if problem.aligned[side] else costs.straddling_row
-    halves = 2 if route is Route.MN_MAJOR and size // (problem.products if side else 1) % 64 else 1
-    return (halves * present * row + (0 if is_trimmed else size - present) * costs.missing_row) / config.cluster[
-        1 - side
-    ]
+    alignment = problem.alignments[side]
+    row = costs.fetched_row if alignment == SWIZZLE else costs.straddling_row if alignment > 16 else costs.unaligned_row
+    cycles = _requests(problem, config, side) * row + (0 if is_trimmed else size - present) * costs.missing_row
+    return cycles / config.cluster[1 - side]
 
 
 def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs = _H200) -> float:
@@ -64,21 +78,25 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
         config.tiles(problem) * config.splits + ragged * config.tile_counts(problem)[1] // 2, clusters
     )
     steps = waves * max(1, config.steps(problem) // (1 if ragged else problem.groups or 1))
-    rows, columns = min(m, problem.m), min(n, problem.n * problem.products)
     operand_rows = math.prod(problem.batch) * (problem.m + problem.n * problem.products * (ragged or 1))
+    # Without a cluster, neighbouring blocks still share their requests for b.
+    sharing_b = min(2 if size == 1 else config.cluster[0], mgpu.ceil_div(problem.m, m))
+    requests = _requests(problem, config, 0) / config.cluster[1] + _requests(problem, config, 1) / sharing_b
     busy = (
         m * n * costs.product,
         m // WGMMA_ROWS * (WGMMA_ROWS + n) * costs.shared_row,
         _fetching(problem, config, 0, costs) + _fetching(problem, config, 1, costs),
-        clusters * size * (rows / config.cluster[1] + columns / config.cluster[0]) * costs.cached_row,
+        clusters * size * requests * costs.cached_row,
         operand_rows * SWIZZLE * config.splits / waves * costs.memory_byte,
         costs.latency / config.stages,
+        (size > 1) * costs.handshake,
     )
     step = sum(cycles**costs.overlap for cycles in busy) ** (1 / costs.overlap)
     if problem.has_epilogue and config.registers > (96 if config.overlap_stores else 128):
         # The few registers left have no room for a second set of rows, or for the masks of a ragged edge.
         step *= costs.spilling if config.rows_per_consumer > WGMMA_ROWS or problem.n * problem.products % n else 1
-    ending = rows * n * (problem.out_dtype.itemsize * costs.stored_byte + 4 * (config.splits - 1) * costs.sent_byte)
+    result = problem.out_dtype.itemsize * costs.stored_byte + 4 * (config.splits - 1) * costs.sent_byte
+    ending = min(m, problem.m) * n * result
     start = costs.launch + (size > 1) * costs.joining_a_cluster + (config.splits > 1) * waves * costs.splitting
     endings = (1 if config.overlap_stores else waves) * ending / config.splits
     return float(start + steps * step + waves * costs.tile + endings)

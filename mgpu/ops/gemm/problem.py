@@ -43,9 +43,9 @@ def route_of(sources: Sequence[mgpu.Prologue]) -> Route:
     return Route.STAGED
 
 
-def is_aligned(source: mgpu.Prologue) -> bool:
-    """Returns whether an operand's rows are whole lines of the cache apart."""
-    return source.window is None or max(source.window.strides[-2:]) * source.dtype.itemsize % SWIZZLE == 0
+def alignment(source: mgpu.Prologue) -> int:
+    """Returns the bytes, up to a line of the cache, by whose multiples an operand's rows are apart."""
+    return math.gcd(SWIZZLE, max(source.window.strides[-2:]) * source.dtype.itemsize if source.window else 0)
 
 
 def size_in_bytes(arrays: Any) -> int:
@@ -64,8 +64,7 @@ class Problem:
     dtype: np.dtype[Any]
     out_dtype: np.dtype[Any]
     routes: tuple[Route, Route] = (Route.K_MAJOR, Route.K_MAJOR)
-    # Whether each operand's rows start on lines of the cache.
-    aligned: tuple[bool, bool] = (True, True)
+    alignments: tuple[int, int] = (SWIZZLE, SWIZZLE)
     deferral: Deferral = Deferral.NOTHING
     # Whether the epilogue computes anything, for which it needs registers.
     has_epilogue: bool = False
@@ -128,13 +127,16 @@ class Config:
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """The grid to launch: clusters lie side by side along x, by tile and then by split."""
+        """The grid to launch: clusters lie side by side along x."""
         return self.clusters * self.splits * self.cluster[0], self.cluster[1], 1
 
     def position(self) -> tuple[Any, Any, Any]:
         """Returns, inside a kernel, this block's first tile, its split, and its place along M in its cluster."""
         cluster, place = divmod(mgpu.block_idx("x"), self.cluster[0])
-        return *divmod(cluster, self.splits), place
+        # Neighbouring blocks run faster if they read the same data, so pairs of tiles take each split together.
+        pair = 2 if self.splits > 1 and self.cluster == (1, 1) and self.clusters % 2 == 0 else 1
+        group, within = divmod(cluster, pair * self.splits)
+        return group * pair + within % pair, within // pair, place
 
     def tile_counts(self, problem: Problem) -> tuple[int, int]:
         """Returns how many clusters' tiles cover one matrix of the result, along M and along N."""

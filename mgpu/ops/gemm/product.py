@@ -15,7 +15,7 @@ from mgpu.ops.gemm.cost_model import hopper_configs
 from mgpu.ops.gemm.hopper import hopper_matmul
 from mgpu.ops.gemm.job import Job
 from mgpu.ops.gemm.portable import portable_configs, portable_matmul
-from mgpu.ops.gemm.problem import Config, Deferral, Problem, Route, is_aligned, route_of
+from mgpu.ops.gemm.problem import Config, Deferral, Problem, Route, alignment, route_of
 from mgpu.ops.gemm.ragged_scheduler import RaggedDepth, RaggedRows
 
 _KERNELS = {"wgmma": (hopper_configs, hopper_matmul), "tcgen05": (blackwell_configs, blackwell_matmul)}
@@ -37,7 +37,7 @@ def _problem(fusion: mgpu.Fusion, a: mgpu.Prologue, bs: Sequence[mgpu.Prologue],
     output_bytes = sum(window.dtype.itemsize for window in fusion.result.outputs)
     deferral = Deferral.STORES if output_bytes <= 2 * len(bs) else Deferral.NOTHING
     deferral = Deferral.EVERYTHING if options.out_dtype.itemsize == 2 else deferral
-    ways = (route_of([a]), route_of(bs)), (is_aligned(a), is_aligned(bs[0]))
+    ways = (route_of([a]), route_of(bs)), (alignment(a), alignment(bs[0]))
     is_exact = options.is_precise and a.dtype == np.float32
     problem = Problem(tuple(batch), m, n, a.shape[-1], a.dtype, options.out_dtype, *ways, deferral)
     problem = dataclasses.replace(problem, has_epilogue=fusion.result.computes, products=len(bs), is_exact=is_exact)

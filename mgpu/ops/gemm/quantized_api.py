@@ -20,8 +20,8 @@ _ACTIVATIONS, _WEIGHTS = ("bfloat16", "float16"), ("int8", "int4")
 def quantized_matmul(x: Any, w: Any, scales: Any, *, out_dtype: Any = None) -> jax.Array:
     """Returns `x @ (w * scales)` for bf16 or f16 `x` of shape `(..., K)`, and int8 or int4 `w` of shape `(K, N)`.
 
-    `scales` is `(groups, N)`: each column has one scale for each of that many equal stretches of K. Scales and scaled
-    weights are rounded to the type of `x`, and products are summed in f32.
+    `scales` is `(groups, N)`: each column has one scale for each of that many equal stretches of K. Scales are
+    rounded to the type of `x`, as scaled weights may be. Products are summed in f32.
     """
     check_arrays("quantized_matmul", x)
     check_arrays("quantized_matmul", x, w, scales, ranks=(x.ndim, 2, 2))

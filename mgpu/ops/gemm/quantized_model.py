@@ -19,7 +19,7 @@ _RESERVED_BYTES = 4 << 10
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    """Cycles of a multiprocessor, fitted to an H200's times."""
+    """Cycles of a multiprocessor, estimated from an H200's times."""
 
     block: float = 5000
     splitting: float = 5000

@@ -23,8 +23,8 @@ _Parts = Sequence[mgpu.FragmentedArray]
 class SplitSum:
     """Each block owns some of the tile's columns, and the others leave it their shares in the L2 cache.
 
-    A warp waits for its counterparts, so a tile's blocks must be neighbours in the grid, which start together. A
-    cluster would promise that, but large ones strand multiprocessors, and its shared memory is better spent on stages.
+    A warp waits for its counterparts, so a tile's blocks must lie close in the grid, which starts in order. A
+    cluster would promise more, but large ones strand multiprocessors, and its shared memory is better spent on stages.
     """
 
     splits: int
