@@ -1,5 +1,6 @@
 """Scratch in global memory, which all the blocks of one launch share: workspace and semaphores."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -73,10 +74,15 @@ class SemaphoreRef:
         value: Value | int = 1,
         *,
         decrement: bool = True,
-        scope: ThreadSubset = ThreadSubset.WARPGROUP,
+        scope: ThreadSubset | None = ThreadSubset.WARPGROUP,
         memory_scope: _MemoryScope = "sys",
     ) -> None:
-        """Waits until the counter reaches `value`, and takes that much off it. All the threads of `scope` call it."""
+        """Waits until the counter reaches `value`, and takes that much off it. All the threads of `scope` call it.
+
+        With no scope, each thread that calls it watches the counter for itself, and takes nothing.
+        """
+        if scope is None and decrement:
+            raise ValueError("Threads that wait each for itself cannot share a decrement. Pass decrement=False.")
         address, wanted, order = self._address(), i32(value), f"acquire.{_checked_scope(memory_scope)}.global"
 
         def read(instruction: str, *operands: Value) -> Any:
@@ -90,12 +96,13 @@ class SemaphoreRef:
             return read(f"atom.{order}.cas.b32 $0, [$1], $2, $3;", seen, seen - wanted) == seen
 
         with marks.waiting("a semaphore"):
-            with single_thread(scope):
+            with contextlib.nullcontext() if scope is None else single_thread(scope):
                 if decrement:
                     while_loop(lambda taken: ~taken, try_to_take, False)
                 else:
                     while_loop(lambda count: count < wanted, poll, poll())
-            synchronize(scope)
+            if scope is not None:
+                synchronize(scope)
 
     def _address(self) -> Value:
         if self.count != 1:

@@ -172,6 +172,21 @@ def test_impossible_copies_are_refused(shape, tile, options, message):
         build(body, (array(shape),), (), (array(tile), mgpu.Barrier(1)))
 
 
+def test_blocks_of_a_cluster_swap_shared_memory():
+    def body(ctx, x, out, scratch):
+        (own, received, barrier), rank = scratch, mgpu.block_idx()
+        mgpu.FragmentedArray.load_strided(mgpu.memref_slice(x, rank)).store_untiled(own)
+        mgpu.commit_shared()
+        ctx.async_copy_to_block(src_ref=own, dst_ref=received, barrier=barrier, rank=1 - rank)
+        barrier.arrive_expect_tx(4 * 128, mgpu.single_thread_predicate())
+        barrier.wait()
+        mgpu.FragmentedArray.load_strided(received).store_untiled(mgpu.memref_slice(out, rank))
+
+    x, row = np.arange(256, dtype=np.float32).reshape(2, 128), array((128,), np.float32)
+    swapped = run(body, (x,), x, (row, row, mgpu.Barrier(1)), blocks=2, cluster=(2, 1, 1))
+    np.testing.assert_array_equal(swapped, x[::-1])
+
+
 def test_tma_on_ampere_points_to_cp_async():
     with mgpu.target("sm_80"), pytest.raises(NotImplementedError, match=r"needs sm_90a.*CP_ASYNC"):
         build(lambda ctx, x, tile: ctx.async_copy(src_ref=tile, dst_ref=x), (array((32,)),), (), array((32,)))

@@ -149,7 +149,8 @@ def test_results_repeat_bit_for_bit_when_k_is_split():
 @pytest.mark.filterwarnings("error")
 def test_the_large_kernel_compiles_to_the_intended_machine_code(transpose_b):
     a, b = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((4096, 16384), (4096, 16384)[:: 1 if transpose_b else -1]))
-    (kernel,) = mgpu.compile(functools.partial(mgpu.ops.matmul, transpose_b=transpose_b), a, b, target="sm_90a")
+    in_pairs = functools.partial(mgpu.ops.matmul, transpose_b=transpose_b, config=mgpu.ops.MatmulConfig(128, 256, 2))
+    (kernel,) = mgpu.compile(in_pairs, a, b, target="sm_90a")
     assert kernel.resources.spill_bytes == 0
     assert all(name in kernel.sass for name in ("USETMAXREG", "MULTICAST", "STSM", "UTMASTG"))
     # Serialised code would fence before each multiplication, not before each four.

@@ -54,7 +54,7 @@ PROGRAMS = {
     "blackwell-alone": lambda: blackwell(128),
     "hopper-cluster": lambda: hopper((2, 1), BF16),
     "hopper-alone": lambda: hopper((1, 1), np.float32),
-    "hopper-split-k": lambda: product((128, 192, 512), BF16, "sm_90a", tile=(128, 64), splits=2, stages=3),
+    "hopper-split-k": lambda: product((128, 256, 512), np.float32, "sm_90a", tile=(128, 256), splits=2, stages=3),
     **{path.stem: lambda path=path: example(path) for path in EXAMPLES},
 }
 # One instruction of each of these is idle in that program, as no rule of `mutation.py` can tell from the PTX.

@@ -14,7 +14,6 @@ from mgpu.ops.gemm.problem import WGMMA_ROWS
 
 _WARPS = 4
 _WARP_ROWS = WGMMA_ROWS // _WARPS
-_WARP = mgpu.ThreadSubset.WARP
 
 _Parts = Sequence[mgpu.FragmentedArray]
 
@@ -90,8 +89,7 @@ class SplitSum:
                 with mgpu.when(split != owner):
                     for part in range(self.parts):
                         shares[part][owner].store_untiled(place(owner, split, part))
-            mgpu.warp_barrier()
-            arrived.signal(predicate=mgpu.single_thread_predicate(_WARP), memory_scope="gpu")
+            arrived.signal(memory_scope="gpu")
             with mgpu.when(split < self._owners):
-                arrived.wait(self.splits, decrement=False, scope=_WARP, memory_scope="gpu")
+                arrived.wait(self.splits * mgpu.WARP_SIZE, decrement=False, scope=None, memory_scope="gpu")
                 use([total(part) for part in range(self.parts)], split * width)
