@@ -137,6 +137,15 @@ def test_gradients_equal_those_of_jax(a_batch, b_batch, transpose_a, transpose_b
         np.testing.assert_array_equal(actual, np.asarray(expected).astype(BF16), strict=True)
 
 
+def test_split_sums_of_integers_and_of_a_fused_gated_unit():
+    a, b, product = operands(20, 72, 8192, np.int8, transpose_b=True)
+    assert mgpu.ops.matmul_configs(a, b, transpose_b=True)[0].splits > 1
+    matmul = functools.partial(mgpu.ops.matmul, transpose_b=True)
+    gated = mgpu.fuse(lambda a, b, c: matmul(a, b) - 2 * matmul(a, c))
+    assert len(mgpu.compile(gated, a, b, b)) == 1
+    np.testing.assert_array_equal(checked(gated, a, b, -b), 3 * product)
+
+
 def test_results_repeat_bit_for_bit_when_k_is_split():
     a, b = (np.random.default_rng(0).standard_normal(shape).astype(BF16) for shape in ((40, 1024), (1024, 64)))
     split = matmul_with(out_dtype=F32, tile=(64, 64), splits=4)

@@ -79,9 +79,9 @@ class SplitSum:
                 own = where(split == owner).select(share, own)
             terms = []
             for source in range(self.splits):
-                options = {"layout": own.layout, "is_signed": own.is_signed, "mask": where(split != source)}
-                sent = mgpu.FragmentedArray.load_untiled(place(split, source, part), **options)
-                terms.append(options["mask"].select(sent, own))
+                ref, is_sent = place(split, source, part), where(split != source)
+                sent = mgpu.FragmentedArray.load_untiled(ref, layout=own.layout, is_signed=own.is_signed, mask=is_sent)
+                terms.append(is_sent.select(sent, own))
             return functools.reduce(operator.add, terms).reshape((self.shape[0], width)).to_layout(mgpu.WGMMA_LAYOUT)
 
         with mgpu.when(warp * _WARP_ROWS < rows):
