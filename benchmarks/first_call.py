@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -46,7 +47,9 @@ def main() -> None:
     times: dict[str, list[float]] = {name: [] for name in SIDES}
     for turn in range(ROUNDS):
         for name in sorted(SIDES, reverse=bool(turn % 2)):
-            times[name].append(float(subprocess.check_output([sys.executable, __file__, name], env=environment)))
+            with tempfile.TemporaryDirectory() as empty_cache:
+                cold = environment | {"MGPU_CACHE_DIR": empty_cache}
+                times[name].append(float(subprocess.check_output([sys.executable, __file__, name], env=cold)))
     print(f"jax {jax.__version__}: first call of a {SIDE}^3 bf16 matmul, median of {ROUNDS} fresh processes")
     for name, seconds in times.items():
         print(f"{name:12} {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")

@@ -17,11 +17,10 @@ _TILES = (
     *((192, columns, 3) for columns in range(192, 64, -32)),
     *((256, columns, 2) for columns in (192, 160, 128, 96, 64)),
 )
-# Clusters that share operands, and how many of them share a tile's steps along K.
-_CLUSTERS = (
-    *((cluster, 1) for cluster in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))),
-    *itertools.product(((1, 1), (2, 1), (1, 2)), (2, 3, 4, 5, 6, 7, 8, 10, 12, 16)),
-)
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))
+_SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
+# In elements. A larger one leaves no registers for the other splits' shares.
+LARGEST_SPLIT_TILE = 128 * 256
 _MOST_STAGES = 16
 # The registers that each thread has for accumulators, by the number of consumers.
 _ACCUMULATOR_REGISTERS = {1: 192, 2: 192, 3: 120}
@@ -40,7 +39,7 @@ def _suits(problem: Problem, config: Config) -> bool:
         return False
     if config.splits > 1 and (problem.groups or problem.k < 2 * config.splits * problem.tile_k):
         return False
-    if config.registers > 128 and config.splits > 1:
+    if config.tile_m * config.tile_n > LARGEST_SPLIT_TILE and config.splits > 1:
         return False
     if problem.promotes and (config.tile_n.bit_count() > 1 or config.consumers > 2):
         return False
@@ -48,17 +47,24 @@ def _suits(problem: Problem, config: Config) -> bool:
     return config.tile_n % (64 if problem.groups or config.splits > 1 else 32 * problem.products) == 0
 
 
-def candidates(problem: Problem, target: Any) -> Iterator[Config]:
-    """Yields the configurations that fit a GPU."""
-    for tile, (cluster, splits) in itertools.product(_TILES, _CLUSTERS):
-        config = Config(*tile, cluster=cluster, splits=splits)
+def _shapes(problem: Problem, target: Any, forced_splits: int) -> Iterator[Config]:
+    """Splitting pays only within one wave. Two plain tiles can go further, for a product that must split so."""
+    for tile, cluster in itertools.product(_TILES, _CLUSTERS):
+        tiles, blocks = Config(*tile, cluster=cluster).tiles(problem), math.prod(cluster)
+        most = max(1, resident_clusters(blocks, target.multiprocessors) // tiles) if blocks <= 2 else 1
+        is_plain = blocks == 1 and tile[:2] in ((64, 64), (128, 128))
+        counts = (splits for splits in _SPLITS if splits <= most or (is_plain and splits == forced_splits))
+        yield from (Config(*tile, cluster=cluster, splits=splits) for splits in counts)
+
+
+def candidates(problem: Problem, target: Any, forced_splits: int = 1) -> Iterator[Config]:
+    """Yields the configurations that fit a GPU, some of which split K in `forced_splits`."""
+    for config in _shapes(problem, target, forced_splits):
         if not _suits(problem, config):
             continue
+        cluster, splits = config.cluster, config.splits
         room = resident_clusters(math.prod(cluster), target.multiprocessors)
         waves = mgpu.ceil_div(config.tiles(problem) * splits, room)
-        # Splitting pays only within one wave. A few plain tiles remain, for products that must split as others do.
-        if splits > 1 and waves > 1 and (cluster != (1, 1) or tile[:2] not in ((64, 64), (128, 128))):
-            continue
         free = target.shared_memory_bytes - BARRIER_BYTES - size_in_bytes(staging_scratch(config.consumers))
         stages = min(
             _MOST_STAGES,

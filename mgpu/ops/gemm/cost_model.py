@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import mgpu
-from mgpu.ops.gemm.candidates import candidates, resident_clusters
+from mgpu.ops.gemm.candidates import LARGEST_SPLIT_TILE, candidates, resident_clusters
 from mgpu.ops.gemm.problem import SWIZZLE, WGMMA_ROWS, Config, Problem, Route
 
 
@@ -102,17 +102,20 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
     return float(start + steps * step + waves * costs.tile + endings)
 
 
+def _ranked(problem: Problem, target: Any, forced_splits: int = 1) -> list[Config]:
+    configs = candidates(problem, target, forced_splits)
+    return sorted(configs, key=lambda config: estimated_cycles(problem, config, target))
+
+
 def hopper_configs(problem: Problem, target: Any) -> list[Config]:
     """Returns the configurations that fit: the one to use, and then the others from the fastest.
 
     How K is split decides how the sum rounds, so it follows from the sizes alone. Neither the operands' layouts nor
     what is fused around the product can then change its bits.
     """
-
-    def ranked(problem: Problem) -> list[Config]:
-        return sorted(candidates(problem, target), key=lambda config: estimated_cycles(problem, config, target))
-
     plain = Problem((), math.prod(problem.batch) * problem.m, problem.n, problem.k, problem.dtype, problem.dtype)
-    splits, configs = 1 if problem.groups else ranked(plain)[0].splits, ranked(problem)
+    could_split = not problem.groups and 2 * plain.m * plain.n <= target.multiprocessors * LARGEST_SPLIT_TILE
+    splits = _ranked(plain, target)[0].splits if could_split else 1
+    configs = _ranked(problem, target, splits)
     first = next(config for config in configs if config.splits == splits)
     return [first, *(config for config in configs if config != first)]
