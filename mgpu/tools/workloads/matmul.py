@@ -83,15 +83,20 @@ def _ragged(shape: Shape, dtype: str, tiny: bool = False, dense: bool = False) -
     m, n, k, groups = shape
     rng = np.random.default_rng(0)
     weights = rng.uniform(0.25, 1.75, groups) * (np.where(np.arange(groups) % 16, 0.005, 1) if tiny else 1)
-    sizes = jnp.asarray(rng.multinomial(m, weights / weights.sum()), np.int32)
+    sizes = rng.multinomial(m, weights / weights.sum()).astype(np.int32)
     inputs = _normal((m, k), (groups, k, n), dtype=dtype)
 
     def prepare(lhs: Any, rhs: Any) -> list[jax.Array]:
-        return [lhs, rhs, sizes, rhs[0]]
+        return [lhs, rhs, jnp.asarray(sizes), rhs[0]]
+
+    def reference(lhs: Any, rhs: Any, *_: Any) -> Any:
+        """Takes a group at a time, which needs little memory however many there are."""
+        owners, zeros = np.repeat(np.arange(groups), sizes)[:, None], jnp.zeros((m, n), dtype)
+        return jax.lax.fori_loop(0, groups, lambda g, out: jnp.where(owners == g, lhs @ rhs[g], out), zeros)
 
     ours, peer = (jax.jit(lambda *x, dot=dot: dot(*x[:3])) for dot in (ops.ragged_dot, jax.lax.ragged_dot))
     rival = _with_cublas(lambda lhs, _rhs, _sizes, matrix: lhs @ matrix) if dense else peer
-    return Case(inputs, ours, rival, 2 * m * n * k, prepare=prepare, reference=peer)
+    return Case(inputs, ours, rival, 2 * m * n * k, prepare=prepare, reference=_with_cublas(reference))
 
 
 def _fused(shape: Shape, dtype: str, gated: bool = False) -> Case:
