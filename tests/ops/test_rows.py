@@ -9,6 +9,7 @@ from target_runs import on_target
 
 import mgpu
 from mgpu import ops
+from mgpu.ir.targets import TARGETS
 from mgpu.ops.rows import launch
 from mgpu.ops.rows.plan import Plan, choose_plan
 
@@ -72,6 +73,7 @@ def test_values_and_gradients_are_as_accurate_as_xla(name, shape, dtype):
         ("sm_75", "layer_norm", 20000),
         ("sm_86", "softmax", 40000),
         ("sm_89", "rms_norm", 999),
+        ("sm_100a", "softmax", 40000),
         ("sm_120", "cross_entropy", 40000),
     ],
 )
@@ -109,6 +111,13 @@ def test_a_row_is_read_once(length, target):
     with mgpu.target(target):
         plan = choose_plan(length, [BF16])
     assert length - plan.vector < plan.reach < 2 * length + 8 and (plan.chunks == 1 or plan.staged)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_on_every_target(target, name, monkeypatch):
+    test_on_other_targets(target, name, 40001, monkeypatch)
 
 
 def test_a_long_row_needs_no_cluster_on_ampere():

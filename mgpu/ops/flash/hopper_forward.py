@@ -95,7 +95,7 @@ def _attend(
     scores = finish_scores(start_scores(), first, later_products=0)
     softmax, weights, _ = OnlineSoftmax.start(WGMMA_ROWS, mgpu.WGMMA_LAYOUT).absorb(scores, scale)
     carry = softmax, weights.astype(problem.dtype), WGMMAAccumulator.zero(WGMMA_ROWS, problem.head_size)
-    # Hidden from LLVM, which would otherwise unroll a short loop whole, and so spill.
+    # Hides the count from LLVM. Where it knows that there are only two steps, the kernel spills.
     stop = mgpu.inline_ptx("mov.b32 $0, $1;", first + count, result_types=np.int32)
     if is_unrolled:
         pairs = mgpu.fori(stop - 1, carry, start=first + 1, step=2, unroll=False)
