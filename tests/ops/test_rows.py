@@ -86,7 +86,7 @@ def test_on_other_targets(target, name, length, monkeypatch):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("dtype", [BF16, np.float32])
-@pytest.mark.parametrize("shape", [(9, 1), (300, 24), (5000, 768), (600, 8192), (5, 50257), (3, 2**18), (2, 2**21 + 8)])
+@pytest.mark.parametrize("shape", [(9, 5), (300, 24), (5000, 768), (600, 8192), (5, 50257), (3, 2**18), (2, 2**21 + 8)])
 def test_every_length_is_as_accurate_as_xla(name, shape, dtype):
     check(name, *normal(shape, dtype=dtype), vector_dtype=np.float32)
 
@@ -153,6 +153,16 @@ def test_negative_labels_are_ignored_and_labels_past_the_end_give_nan():
     (gradient,) = pull_back(np.ones(3, np.float32))
     np.testing.assert_allclose(losses, [0, np.nan, -jax.nn.log_softmax(x)[2, 9]], rtol=1e-6)
     np.testing.assert_array_equal(gradient[:2], np.float32([[0], [np.nan]]).repeat(10, 1))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_rows_of_one_element(name):
+    ours, plain, vectors = OPS[name]
+    arrays = normal((9, 1), *[(1,)] * vectors, dtype=np.float32)
+    arguments = np.ones(jax.eval_shape(plain, *arrays).shape, np.float32), *arrays
+    # The gradient of x is the difference of two nearly equal terms, so its error is not a share of itself.
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-4)
+    jax.tree.map(close, with_gradients(ours, *arguments), with_gradients(plain, *arguments))
 
 
 @pytest.mark.parametrize("name", OPS)

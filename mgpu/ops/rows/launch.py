@@ -99,8 +99,11 @@ class _Block:
         """Runs every lap on rows of one chunk."""
         plan, laps, home = self.walk.plan, self.walk.laps, self.walk.place(0)
 
-        def load(lap: Any) -> dict[str, FragmentedArray]:
-            return {name: self.walk.place(lap).load(x, 0) for name, x in self.operands.items() if x.type.rank == 2}
+        def load(lap: Any, rank: int = 2) -> dict[str, FragmentedArray]:
+            return {name: self.walk.place(lap).load(x, 0) for name, x in self.operands.items() if x.type.rank == rank}
+
+        # A loop keeps the vectors that rows share. One row loads them late, which leaves registers for more blocks.
+        vectors = load(0, rank=1) if laps > 1 else {}
 
         def work(lap: Any, carry: Any) -> Any:
             (held, totals), place = carry, self.walk.place(lap)
@@ -108,7 +111,8 @@ class _Block:
             following = mgpu.if_else(lap + 1 < laps, lambda: load(lap + 1), lambda: held) if laps > 1 else held
 
             def fetch(name: str, chunk: Any) -> FragmentedArray:
-                # Shared vectors come from the cache when they are needed. Holding them would leave room for fewer rows.
+                if name in vectors:  # The barrier keeps LLVM from holding them in f32 too.
+                    return mgpu.optimization_barrier(vectors[name])
                 return held[name] if name in held else place.load(self.operands[name], chunk)
 
             row = Row(place, fetch, load_edges(place, self.operands), self.exchange)
