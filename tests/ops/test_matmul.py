@@ -186,6 +186,12 @@ def test_a_listed_configuration_replaces_the_models(target):
     np.testing.assert_array_equal(checked(other, a, b, target=target), product.astype(BF16))
 
 
+def test_configurations_are_listed_from_shapes_alone():
+    x, scale = jax.ShapeDtypeStruct((256, 256), E4M3), jax.ShapeDtypeStruct((2, 256), F32)
+    assert all(config.tile_n <= 128 for config in mgpu.ops.matmul_configs(x, x, b_scale=scale))
+    assert mgpu.ops.matmul_configs(jax.ShapeDtypeStruct((0, 256), E4M3), x) == []
+
+
 def zeros(*shape, dtype=BF16):
     return np.zeros(shape, dtype)
 

@@ -75,10 +75,11 @@ def matmul(
 def matmul_configs(a: Any, b: Any, **options: Any) -> list[MatmulConfig]:
     """Lists what `matmul(a, b, **options)` takes as `config` on the current target, with its own choice first.
 
-    The rest are in the cost model's order. `a` and `b` may be ShapeDtypeStructs. An empty product has none.
+    The rest are in the cost model's order. Arrays may be ShapeDtypeStructs. An empty product has none.
     """
     survey: Any = Survey()
-    jax.eval_shape(functools.partial(matmul, **options, config=survey), a, b)
+    scales = {name: options.pop(name) for name in ("a_scale", "b_scale") if name in options}
+    jax.eval_shape(functools.partial(matmul, **options, config=survey), a, b, **scales)
     return list(survey.seen)
 
 
