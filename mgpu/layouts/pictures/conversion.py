@@ -33,7 +33,7 @@ def _exchange(plan: Exchange) -> Iterator[str]:
         return
     selects = plan.words * len(plan.steps) - plan.shuffles
     yield f"Every element stays in its warp: {plan.shuffles} shuffles and {selects} selects."
-    yield f"A thread starts with v0 to v{len(plan.inputs) - 1}, each of {plan.words} words, and then computes:"
+    yield f"A thread starts with v0 to v{len(plan.inputs) - 1}, each of {32 * plan.words} bits, and then computes:"
     for number, step in enumerate(plan.steps[:_STEPS_LISTED], len(plan.inputs)):
         yield f"  v{number} = {_step(step)}"
     if len(plan.steps) > _STEPS_LISTED:
