@@ -33,9 +33,11 @@ def xla_work(fn, *args, donated=()):
 
 def as_one_kernel(fn, *args, target="sm_90a", donated=()):
     """Returns the checked result of a function that must be a single kernel and nothing else."""
-    assert len(mgpu.compile(fn, *args, target=target)) == 1
-    if target == "sm_90a":
-        assert not (work := xla_work(fn, *args, donated=donated)), work
+    fn = jax.jit(fn)  # So that it is traced once.
+    with mgpu.target(target):
+        assert len(mgpu.compile(fn, *args)) == 1
+        if target == "sm_90a":
+            assert not (work := xla_work(fn, *args, donated=donated)), work
     return checked(fn, *args, target=target)
 
 

@@ -21,8 +21,8 @@ def layer(matmul, a, b, bias):
 
 def both(program, *args, kernels=1):
     """Checks `program(matmul, *args)`, fused around mgpu's matmul, against plain JAX."""
-    fused = mgpu.fuse(functools.partial(program, matmul))
-    assert len(mgpu.compile(fused, *args)) == kernels
+    fused = jax.jit(mgpu.fuse(functools.partial(program, matmul)))
+    assert len(mgpu.compile(fused, *args, target="sm_90a")) == kernels
     assert_same(checked(fused, *args), rounding_jit(functools.partial(program, jnp.matmul))(*args))
     return fused
 

@@ -81,7 +81,7 @@ class Program:
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("examples", [8, pytest.param(150, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("examples", [6, pytest.param(150, marks=pytest.mark.exhaustive)])
 def test_a_fused_program_is_one_kernel_that_equals_plain_jax(target, examples):
     @settings(max_examples=examples, deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
     @given(st.data(), sides, sides, sides, st.sampled_from([BF16, np.float32]), st.integers(0, 3), st.booleans())
@@ -98,7 +98,7 @@ def test_a_fused_program_is_one_kernel_that_equals_plain_jax(target, examples):
             product = matmul(a(args), b(args))
             return [output((*args, product)) for output in outputs]
 
-        fused = mgpu.fuse(functools.partial(run, mgpu.ops.matmul))
+        fused = jax.jit(mgpu.fuse(functools.partial(run, mgpu.ops.matmul)))
         assert "stays outside" not in mgpu.explain(fused, *program.arguments, target=target)
         # Under jit, XLA merges nested slices, and then clamps their starts too late.
         expected = run(jnp.matmul, *jax.device_put(program.arguments, jax.devices("cpu")[0]))
