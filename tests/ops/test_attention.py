@@ -86,6 +86,11 @@ def test_logits_of_ten_thousand_on_blackwell():
 
 
 @needs_hopper
+def test_gradients_of_small_heads_in_a_window():
+    check_gradients(*operands(1, 330, 330, 1, 1, 64), local_window_size=(100, 30))
+
+
+@needs_hopper
 def test_gradients_with_logits_of_ten_thousand():
     q, k, v = rising_logits(70)
     k[..., 0] = 800 * np.sign(k[..., 0])

@@ -31,25 +31,31 @@ def split_by_keys(block: Block, d_k: Any, d_v: Any) -> None:
     """Each warpgroup takes 64 keys through everything, and one of the two pieces of the queries' gradient."""
     problem, scratch, own = block.problem, block.scratch, mgpu.warpgroup_idx()
     keys, values = (part_of(tile, mgpu.ds(own * WGMMA_ROWS, WGMMA_ROWS)) for tile in (scratch.keys, scratch.values))
+    # Starting the piece first is faster. With wide scores it would spill, so a product that frees them goes before it.
+    is_tight = block.blocks.size > WGMMA_ROWS
 
     def step(number: Any, carry: Any, has_previous: bool) -> Any:
         d_keys, d_values = carry
         queries, d_outs, statistics = scratch.queries.consume().buffers
         scores = start_product(keys, transposed(queries))
         d_weights = start_product(values, transposed(d_outs))
+        if has_previous:
+            shared = scratch.d_scores.consume().buffers
         mgpu.wgmma_wait(1)
         weights = block.weights(scores.value, statistics, number, own)
         mgpu.wgmma_wait(0)
         d_scores = block.d_scores(weights, d_weights.value, statistics)
         weights, d_scores = (mgpu.optimization_barrier(x) for x in (weights.astype(problem.dtype), d_scores))
-        # This product goes first, so that the f32 tiles are dead before the piece needs registers.
-        d_keys = start_product(d_scores, queries, d_keys)
+        if is_tight:
+            d_keys = start_product(d_scores, queries, d_keys)
         if has_previous:
-            d_queries = block.start_piece(scratch.d_scores.consume().buffers, own)
+            d_queries = block.start_piece(shared, own)
         d_values = start_product(weights, d_outs, d_values)
+        if not is_tight:
+            d_keys = start_product(d_scores, queries, d_keys)
         block.share(d_scores, own)
         if has_previous:
-            mgpu.wgmma_wait(1)
+            mgpu.wgmma_wait(1 if is_tight else 2)
             scratch.d_scores.release(after_wgmma=True)
             block.add_piece(d_queries, number - 1, own)
         mgpu.wgmma_wait(0)

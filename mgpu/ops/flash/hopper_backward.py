@@ -34,7 +34,9 @@ class BackwardConfig:
 
 def choose_backward_config(problem: Problem) -> BackwardConfig:
     """Returns the configuration that was measured to be fastest for such a problem."""
-    return BackwardConfig(128 if problem.head_size == 64 else 64, shares_keys=problem.head_size == 256)
+    # A window's mask takes more registers.
+    block_queries = 64 if problem.head_size > 64 else 128 if problem.before is None else 96
+    return BackwardConfig(block_queries, shares_keys=problem.head_size == 256)
 
 
 def _scratch(blocks: QueryBlocks, block_keys: int, config: BackwardConfig) -> Scratch:
