@@ -101,7 +101,7 @@ from mgpu.layouts import (
     WGStridedFragLayout,
     tmem_native_layout,
 )
-from mgpu.layouts.arithmetic import ceil_div
+from mgpu.layouts.arithmetic import ceil_div, next_power_of_two
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
 from mgpu.runtime.devices import current_target, target
 from mgpu.runtime.inspection import compile, explain
@@ -251,6 +251,7 @@ __all__ = [
     "minimum",
     "mma",
     "nanosleep",
+    "next_power_of_two",
     "ops",
     "optimization_barrier",
     "partitioned",

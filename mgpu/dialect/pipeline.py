@@ -23,7 +23,7 @@ from mgpu.lang.scratch import Arena, Union
 from mgpu.lang.tcgen05.allocation import TMEM
 from mgpu.lang.threads import warpgroup_idx
 from mgpu.lang.trace import current_trace, launch_shape
-from mgpu.layouts.arithmetic import round_up
+from mgpu.layouts.arithmetic import next_power_of_two, round_up
 
 
 def trace(spec: KernelSpec, target: Target) -> Program:
@@ -81,7 +81,7 @@ def _scratch(arena: Arena, size_bytes: int) -> Value | None:
     """Returns this warpgroup's own part of the shared memory that conversions and reductions go through."""
     if not size_bytes:
         return None
-    unit = min(SHARED_ALIGNMENT_BYTES, 1 << (max(size_bytes, 16) - 1).bit_length())
+    unit = min(SHARED_ALIGNMENT_BYTES, next_power_of_two(max(size_bytes, 16)))
     shape = (launch_shape().warpgroups, round_up(size_bytes, unit))
     with current_trace().entry_insertion_point():
         return memref_slice(arena.late_array(shape, types.integer(8), "layout conversions"), warpgroup_idx())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgpu.layouts.arithmetic import ceil_div
+from mgpu.layouts.arithmetic import ceil_div, next_power_of_two
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP, ThreadGroup
 from mgpu.layouts.radix import Table
 
@@ -87,7 +87,7 @@ class SelectTree:
         wanted = choices[choices >= 0]
         if (wanted == wanted[0]).all():
             return int(wanted[0])
-        padding = (1 << (len(choices) - 1).bit_length()) - len(choices)
+        padding = next_power_of_two(len(choices)) - len(choices)
         clear, is_set = np.split(np.append(choices, [-1] * padding) if padding else choices, 2)
         if ((clear == is_set) | (clear < 0) | (is_set < 0)).all():
             return self.choose(np.maximum(clear, is_set))

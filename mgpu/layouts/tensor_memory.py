@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mgpu.layouts.arithmetic import next_power_of_two
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
 from mgpu.layouts.radix import Table
 from mgpu.layouts.tiled import Replicated, TiledLayout
@@ -47,7 +48,7 @@ class TMEMLayout(TiledLayout):
 
 def allocated_columns(columns: int) -> int:
     """Returns the size of the smallest allocation that holds so many columns."""
-    return max(_FEWEST_COLUMNS, 1 << (columns - 1).bit_length())
+    return max(_FEWEST_COLUMNS, next_power_of_two(columns))
 
 
 def tmem_default_layout(packing: int = 1) -> TMEMLayout:

@@ -70,7 +70,8 @@ def _argument_shapes(spec: KernelSpec) -> tuple[Any, ...]:
     return sum((jax.tree.unflatten(group.tree, group.shapes) for group in (spec.inputs, spec.inouts)), ())
 
 
-def _describe(array: Any) -> str:
+def describe(array: Any) -> str:
+    """Returns an array's type, as in `float32[8,128]`."""
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
@@ -98,14 +99,14 @@ def _checked_operands(spec: KernelSpec, arguments: tuple[Any, ...]) -> list[Any]
 def _check_representable(what: str, shape: Any) -> None:
     if (narrowed := jax.dtypes.canonicalize_dtype(shape.dtype)) != shape.dtype:
         raise TypeError(
-            f"{what} is declared as {_describe(shape)}, but JAX holds such arrays as {narrowed}. "
+            f"{what} is declared as {describe(shape)}, but JAX holds such arrays as {narrowed}. "
             f"Declare it as {narrowed}, or set jax_enable_x64."
         )
 
 
 def _check_array(what: str, array: Any, shape: Any) -> None:
     _check_representable(what, shape)
-    mismatch = f"{what} must be {_describe(shape)}, but is {_describe(array)}."
+    mismatch = f"{what} must be {describe(shape)}, but is {describe(array)}."
     if array.shape != shape.shape:
         raise ValueError(f"{mismatch} A kernel is built for fixed shapes: build another for this one.")
     if array.dtype != shape.dtype:

@@ -11,6 +11,7 @@ from mgpu.ir.bindings import Type, Value, arith, ir, vector
 from mgpu.lang import groups
 from mgpu.lang.array.slots import Slots
 from mgpu.lang.scalars import all_of, convert, i32, index, unwrap
+from mgpu.layouts.arithmetic import next_power_of_two
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.exchange import Select, SelectTree
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup
@@ -35,7 +36,7 @@ def holds(flags: Flags, group: ThreadGroup) -> Any:
     ranks = np.arange(len(flags))
     varying = int(np.bitwise_or.reduce(ranks[flags]))
     if np.array_equal(flags, ranks & ~varying == 0):
-        return ~has_bits((1 << (len(flags) - 1).bit_length()) - 1 & ~varying, group)
+        return ~has_bits(next_power_of_two(len(flags)) - 1 & ~varying, group)
     return groups.is_among(groups.rank_in(group), ranks[flags].tolist())
 
 

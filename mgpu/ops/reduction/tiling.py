@@ -42,18 +42,14 @@ class Tiling:
     splits: int
 
 
-def _power_of_two_from(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def choose_tiling(shape: Triple, element_bits: int, tuning: Tuning, multiprocessors: int) -> Tiling:
     """Deals out threads and then loads: along rows first, but no more threads to a result than keep them all busy."""
     minor = 2 if shape[2] > 1 else 1
     is_one_run = math.prod(shape[:minor]) == 1
     longest = _VECTOR_BITS // element_bits
-    vector = min(longest, _power_of_two_from(shape[minor])) if is_one_run else math.gcd(shape[minor] or 1, longest)
+    vector = min(longest, mgpu.next_power_of_two(shape[minor])) if is_one_run else math.gcd(shape[minor] or 1, longest)
     vectors = [vector if dim == minor else 1 for dim in range(3)]
-    outer, n, inner = (_power_of_two_from(size) // length for size, length in zip(shape, vectors, strict=True))
+    outer, n, inner = (mgpu.next_power_of_two(size) // length for size, length in zip(shape, vectors, strict=True))
     depth = tuning.depth * min(4, longest // vector)
 
     across = min(inner, tuning.width, tuning.threads)

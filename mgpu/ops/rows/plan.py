@@ -66,10 +66,6 @@ class Plan:
         return self.blocks * self.chunks * self.threads_per_row * self.unroll * self.vector
 
 
-def _power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = False) -> Plan:
     """Returns the plan for rows of that length, in one matrix of each of `dtypes`."""
     target = mgpu.current_target()
@@ -80,7 +76,7 @@ def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = Fals
     vector = vector if has_edges else math.gcd(length, vector)
     vectors, unroll = length // vector, min(_MOST_UNROLLED, _ELEMENTS_PER_THREAD // vector)
     most_blocks = 16 if target.features & {"wgmma", "tcgen05"} else 8 if "clusters" in target.features else 1
-    threads = max(_power_of_two_above(mgpu.ceil_div(vectors, unroll)), mgpu.WARPGROUP_SIZE * has_edges)
+    threads = max(mgpu.next_power_of_two(mgpu.ceil_div(vectors, unroll)), mgpu.WARPGROUP_SIZE * has_edges)
     # Sums of columns stay in registers from row to row, which is worth a larger cluster.
     if threads <= (_LARGEST_BLOCK * most_blocks if sums_columns else _LARGEST_BLOCK_IN_REGISTERS):
         blocks = mgpu.ceil_div(threads, _LARGEST_BLOCK)
@@ -89,8 +85,8 @@ def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = Fals
         resident_blocks = 4 if blocks > 1 else 8 // plan.warpgroups
         return dataclasses.replace(plan, resident_blocks=resident_blocks if sums_columns else 0)
     row_bytes = length * sum(dtype.itemsize for dtype in dtypes)
-    blocks = min(most_blocks, _power_of_two_above(mgpu.ceil_div(row_bytes, _STAGED_BYTES)))
-    threads = _power_of_two_above(mgpu.ceil_div(row_bytes, blocks * _STAGED_BYTES_PER_THREAD))
+    blocks = min(most_blocks, mgpu.next_power_of_two(mgpu.ceil_div(row_bytes, _STAGED_BYTES)))
+    threads = mgpu.next_power_of_two(mgpu.ceil_div(row_bytes, blocks * _STAGED_BYTES_PER_THREAD))
     threads = min(max(threads, mgpu.WARPGROUP_SIZE), _LARGEST_BLOCK)
     chunks = mgpu.ceil_div(vectors, blocks * threads * unroll)
     plan = Plan(vector, unroll, threads, blocks, chunks, resident_blocks=2 if sums_columns else 0)

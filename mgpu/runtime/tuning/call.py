@@ -12,6 +12,7 @@ import numpy as np
 
 from mgpu.ir import errors, types
 from mgpu.runtime import devices
+from mgpu.runtime.kernels import describe
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -19,11 +20,6 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 def stable_text(text: str) -> str:
     """Removes the addresses that differ from one process to the next."""
     return re.sub(r" at 0x[0-9a-f]+", "", text)
-
-
-def describe(array: Any) -> str:
-    """Returns an array's type, as in `float32[8,128]`."""
-    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import jax
 
 from mgpu.runtime import inspection, native
+from mgpu.runtime.kernels import describe
 from mgpu.runtime.payload import encode_launch
-from mgpu.runtime.tuning.call import Call, describe, stable_text
+from mgpu.runtime.tuning.call import Call, stable_text
 
 _Result = TypeVar("_Result")
 
