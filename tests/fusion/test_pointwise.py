@@ -18,6 +18,10 @@ COMPARISONS = [lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge, lax.max, lax.min,
 ARITHMETIC = [lax.add, lax.sub, lax.mul, lax.rem, lambda x, y: lax.clamp(y, x, y + y)]
 
 
+def more(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def unary(*functions):
     return [lambda x, _, function=function: function(x) for function in functions]
 
@@ -53,12 +57,12 @@ def both_ways(functions, values, dtype):
     return fused, rounding_jit(every)(*jax.device_put((x, y), jax.devices("cpu")[0]))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, BF16, np.float16, E4M3])
+@pytest.mark.parametrize("dtype", [np.float32, BF16, more(np.float16), E4M3])
 def test_exactly_rounded_operations_on_floats(dtype):
     assert_same(*both_ways([*COMPARISONS, *ARITHMETIC, *EXACT_ON_FLOATS], FLOATS, dtype))
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int8, np.uint16])
+@pytest.mark.parametrize("dtype", [np.int32, more(np.uint32), more(np.int8), np.uint16])
 def test_operations_on_integers(dtype):
     assert_same(*both_ways([*COMPARISONS, *ARITHMETIC, *ON_INTEGERS], INTEGERS, dtype))
 
@@ -68,14 +72,16 @@ def test_operations_on_bools():
     assert_same(*both_ways(functions, [0, 1] * 8, bool))
 
 
-@pytest.mark.parametrize("dtype, rtol", [(np.float32, 4e-6), (BF16, 2**-6), (np.float16, 2**-9)])
+@pytest.mark.parametrize("dtype, rtol", [(np.float32, 4e-6), (BF16, 2**-6), more(np.float16, 2**-9)])
 def test_approximate_operations(dtype, rtol):
     for number, (actual, expected) in enumerate(zip(*both_ways(APPROXIMATE, FLOATS, dtype), strict=True)):
         tiny = 4 * float(jnp.finfo(dtype).tiny)
         np.testing.assert_allclose(np.float32(actual), np.float32(expected), rtol, tiny, err_msg=f"Function {number}")
 
 
-@pytest.mark.parametrize("dtype", [np.float32, BF16, np.float16, E4M3, E5M2, np.int32, np.int8, np.uint8, bool])
+@pytest.mark.parametrize(
+    "dtype", [np.float32, BF16, E4M3, np.int32, np.uint8, bool, *map(more, (np.float16, E5M2, np.int8))]
+)
 def test_casts(dtype):
     results = [np.float32, BF16, np.float16, E4M3, E5M2, np.int32, np.uint32, np.int8, np.uint16, bool]
     values = FLOATS if jnp.issubdtype(dtype, jnp.floating) else INTEGERS

@@ -17,9 +17,10 @@ def start(devices, *arguments):
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment)
 
 
+@pytest.mark.parametrize("marks", ["not exhaustive", pytest.param("", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("cases", sorted(HERE.glob("eight_devices/*_cases.py")), ids=lambda path: path.stem)
-def test_on_eight_devices(cases):
-    assert start(8, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases).wait() == 0
+def test_on_eight_devices(cases, marks):
+    assert start(8, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marks, cases).wait() == 0
 
 
 def test_a_tensor_parallel_mlp_across_two_processes():

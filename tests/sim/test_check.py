@@ -43,6 +43,15 @@ def test_check_sees_every_kernel_of_a_jitted_function():
     assert str(race) in str(report)
 
 
+def test_blocks_on_different_cores_may_store_equal_values():
+    def body(ctx, x, out, _):
+        with mgpu.loop(512, unroll=False) as row:
+            mgpu.memref_store(row.astype(np.int32), out, (row, mgpu.thread_idx()))
+
+    kernel = mgpu.as_gpu_kernel(body, (4, 1, 1), (128, 1, 1), X, np.tile(X, (512, 1)), ())
+    assert not any(mgpu.sim.check(kernel, X).findings for _ in range(30))
+
+
 def test_check_reports_a_fault_and_passes_on_other_errors():
     report = mgpu.sim.check(launch(gather), X + 1)
     assert report.outputs is None

@@ -9,6 +9,7 @@ from mgpu.tools import cli
 def command(capsys, tmp_path, monkeypatch):
     """Runs `mgpu` in a new folder, and returns its status, its stdout and its stderr."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)  # The workers of pytest-xdist inherit one.
 
     def run(*arguments):
         try:

@@ -39,6 +39,7 @@ def browser():
 def test_choosing_a_line_marks_its_counterparts_and_text_stays_text(command, write, tmp_path, browser):
     from selenium.webdriver import ActionChains, Keys
     from selenium.webdriver.support.select import Select
+    from selenium.webdriver.support.wait import WebDriverWait
 
     def find(selector):
         return browser.find_elements("css selector", selector)
@@ -49,7 +50,7 @@ def test_choosing_a_line_marks_its_counterparts_and_text_stays_text(command, wri
 
     def is_in_view(block):
         pane = block.find_element("xpath", "..")
-        return 0 <= block.rect["y"] - pane.rect["y"] < pane.rect["height"]
+        return WebDriverWait(browser, 10).until(lambda _: 0 <= block.rect["y"] - pane.rect["y"] < pane.rect["height"])
 
     assert command("inspect", write(PROGRAM, "<b>'\".py") + ":both", "--args", "f32:2048", "--html")[0] == 0
     browser.get((tmp_path / "both.html").as_uri())

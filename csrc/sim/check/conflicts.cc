@@ -1,5 +1,7 @@
 #include "sim/check/conflicts.h"
 
+#include <cstring>
+
 #include "sim/check/flags.h"
 
 namespace sim {
@@ -172,6 +174,8 @@ void check_and_record(Warp& warp, Agents& agents, Mask lanes, const Access& acce
     do {
       u64 first = at % kCellBytes, count = std::min(end - at, kCellBytes - first);
       visit.touch(page.cells[at / kCellBytes % PagedShadow::kPageCells], at - first, low_bits(count) << first);
+      // A cluster on another thread that finds this record compares values, so they must land under the same lock.
+      if (lock && access.value) std::memcpy(place.memory->data + at, access.value + (at - place.offset), count);
       at += count;
     } while (at < end && at % PagedShadow::kPageBytes);
   }

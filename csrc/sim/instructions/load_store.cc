@@ -75,9 +75,9 @@ void decode_store(Decoder& d) {
     for (int lane : Lanes{lanes}) {
       u8 data[kMaxAccessBytes];
       values.to_bytes(warp, lane, data);
+      changed = changed || std::memcmp(places[lane].data(), data, bytes);
       warp.observe(lane_bit(lane), {.kind = Access::write, .scope = target.ordering.scope, .value = data}, places[lane],
                    bytes);
-      changed = changed || std::memcmp(places[lane].data(), data, bytes);
       std::memcpy(places[lane].data(), data, bytes);
       if (target.strong() && warp.observer)
         warp.observer->release_through(warp, places[lane], target.ordering.scope, target.ordering.release);

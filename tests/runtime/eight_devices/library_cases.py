@@ -100,15 +100,23 @@ def compare(function, arguments, kinds):
     return collectives
 
 
-@KINDS
-@pytest.mark.parametrize("name", DIFFERENTIABLE | OTHERS)
+def each_op(names, first):
+    """Ops take turns with the kinds of axis. The other half of the pairs is exhaustive."""
+    cases = [
+        pytest.param(name, (kind, kind), marks=[pytest.mark.exhaustive] * ((number + first + turn) % 2))
+        for number, name in enumerate(names)
+        for turn, kind in enumerate((AUTO, EXPLICIT))
+    ]
+    return pytest.mark.parametrize("name, kinds", cases, ids=str)
+
+
+@each_op(DIFFERENTIABLE | OTHERS, first=0)
 def test_an_op_needs_no_collective(name, kinds):
     function, *arguments = (DIFFERENTIABLE | OTHERS)[name]
     assert not compare(function, arguments, kinds)
 
 
-@KINDS
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@each_op(DIFFERENTIABLE, first=1)
 def test_a_gradient_needs_only_sums(name, kinds):
     function, *arguments = DIFFERENTIABLE[name]
     assert compare(gradients(function), arguments, kinds) <= {"all-reduce"}
