@@ -1,5 +1,6 @@
 """How the time and memory of a checked simulation grow with the number of blocks. Each size runs in its own process."""
 
+import functools
 import multiprocessing
 import resource
 import time
@@ -26,7 +27,9 @@ def rows(blocks: int) -> tuple[Any, ...]:
 
 
 def matmul(height: int) -> tuple[Any, ...]:
-    return mgpu.ops.matmul, np.ones((height, ROW), jnp.bfloat16), np.ones((ROW, ROW), jnp.bfloat16)
+    """The tile is fixed, so that ten times the rows are ten times the tiles."""
+    product = functools.partial(mgpu.ops.matmul, config=mgpu.ops.MatmulConfig(64, 128))
+    return product, np.ones((height, ROW), jnp.bfloat16), np.ones((ROW, ROW), jnp.bfloat16)
 
 
 def measure(make: Any, size: int) -> str:

@@ -32,7 +32,7 @@ def accumulator():
     return kernel(lambda ctx, x, total, _: (load(x) + load(total)).store_untiled(total), X, (), inout_shape=X)
 
 
-@pytest.mark.parametrize("device", {"cpu", DEVICE})
+@pytest.mark.parametrize("device", sorted({"cpu", DEVICE}))
 def test_tensor_maps_and_workspaces(device):
     x, rows = tensor(16, 32).to(device), tensor(3, 128).to(device)
     assert torch.equal(tma_scaler()(x, torch.tensor(3.0, device=device)), 3 * x)
