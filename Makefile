@@ -19,7 +19,7 @@ demo: build
 	$(BIN)/python -m mgpu demo
 
 test: build
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 $(PYTEST_FLAGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(PYTEST_FLAGS)
 
 lint: build
 	$(BIN)/ruff check .
