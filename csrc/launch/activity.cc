@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "call/host.h"
 #include "launch/shared_library.h"
 
 namespace mgpu::launch {
@@ -88,21 +89,10 @@ void OnReturn(void*, uint32_t, uint8_t* buffer, size_t, size_t used) {
   std::free(buffer);
 }
 
-template <typename Action>
-const char* ErrorOf(Action action) {
-  static std::string message;
-  try {
-    action();
-    return nullptr;
-  } catch (const std::exception& error) {
-    return (message = error.what()).c_str();
-  }
-}
-
 }  // namespace
 
 MGPU_EXPORT const char* mgpu_activity_start(const char* cupti_path) {
-  return ErrorOf([&] {
+  return call::ErrorOf([&] {
     if (!cupti) cupti.emplace(Cupti{{cupti_path, "Install mgpu's extra `cuda12` or `cuda13`, which brings CUPTI."}});
     Check(cupti->RegisterCallbacks(OnRequest, OnReturn));
     for (int kind : {kKernel, kMemset, kCopy}) Check(cupti->Enable(kind));
@@ -111,7 +101,7 @@ MGPU_EXPORT const char* mgpu_activity_start(const char* cupti_path) {
 
 // Hands over, and forgets, the work that has finished since the last call. Times are in nanoseconds.
 MGPU_EXPORT const char* mgpu_activity_collect(void (*receive)(const char* name, uint64_t start, uint64_t end)) {
-  return ErrorOf([&] {
+  return call::ErrorOf([&] {
     Check(cupti->FlushAll(kFlushForced));
     std::unique_lock lock(spans_mutex);
     const std::vector<Span> finished = std::exchange(spans, {});
@@ -124,7 +114,7 @@ MGPU_EXPORT const char* mgpu_activity_collect(void (*receive)(const char* name, 
 }
 
 MGPU_EXPORT const char* mgpu_activity_stop(bool detach) {
-  return ErrorOf([&] {
+  return call::ErrorOf([&] {
     for (int kind : {kKernel, kMemset, kCopy}) Check(cupti->Disable(kind));
     Check(cupti->FlushAll(kFlushForced));
     if (detach) Check(cupti->Finalize());
