@@ -1,6 +1,7 @@
 """The small kernels around the backward pass, and the arrays that they share with it."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ import mgpu
 from mgpu import FragmentedArray
 from mgpu.layouts import Axis, Digit, Layout, coalesced_layout
 from mgpu.ops.flash.problem import LOG2_E, Problem
-from mgpu.ops.flash.tiles import WGMMA_ROWS, load_rows, store_rows
+from mgpu.ops.flash.tiles import load_rows, store_rows
+from mgpu.ops.fragments import zeros
+from mgpu.ops.warpgroups import WGMMA_ROWS
 
 _BLOCK = (mgpu.WARPGROUP_SIZE, 1, 1)
 
@@ -77,7 +80,7 @@ class QueryBlocks:
         return example, head, block
 
     def _launch(self, body: Any, operands: Any, results: Any, scratch: Any = ()) -> Any:
-        grid = (int(np.prod(self.grid)), 1, 1)
+        grid = (math.prod(self.grid), 1, 1)
         return mgpu.as_gpu_kernel(body, grid, _BLOCK, operands, results, scratch)(*operands)
 
     def prepare(self, out: Any, lse: Any, d_out: Any, d_lse: Any) -> Any:
@@ -97,8 +100,8 @@ class QueryBlocks:
             # A query that sees nothing has only scores of -inf, and -inf must not be taken from them.
             (peak == -np.inf).select(0.0, peak).store_untiled(mgpu.memref_slice(stats, (*place, 0)))
             mean.store_untiled(mgpu.memref_slice(stats, (*place, 1)))
-            zeros = mgpu.memref_slice(sums, place)
-            FragmentedArray.splat(mgpu.c(0, np.float32), zeros.type.shape).store_untiled(zeros)
+            own_sums = mgpu.memref_slice(sums, place)
+            zeros(own_sums.type.shape).store_untiled(own_sums)
 
         return self._launch(prepare_backward, (out, lse, d_out, d_lse), (self.statistics, self.sums))
 

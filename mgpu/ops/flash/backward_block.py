@@ -6,7 +6,8 @@ import mgpu
 from mgpu import FragmentedArray, WGMMAAccumulator
 from mgpu.ops.flash.backward_arrays import QueryBlocks
 from mgpu.ops.flash.problem import Band
-from mgpu.ops.flash.tiles import SWIZZLE, WGMMA_ROWS, part_of, start_product, store_rows, transposed
+from mgpu.ops.flash.tiles import part_of, start_product, store_rows, transposed
+from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS, warp_in_group
 
 CONSUMERS = 2
 _WARP = mgpu.ThreadSubset.WARP
@@ -80,7 +81,7 @@ class Block:
         if self.scratch.staging is None:
             stored.store_untiled(mgpu.memref_slice(self._sums, (*self.place(step), piece)), atomic="add")
             return
-        staging, warp = mgpu.memref_slice(self.scratch.staging, mgpu.warpgroup_idx()), mgpu.warp_idx() % 4
+        staging, warp = mgpu.memref_slice(self.scratch.staging, mgpu.warpgroup_idx()), warp_in_group()
         self._ctx.await_async_copy(0, await_read_only=True, scope=_WARP)
         stored.store_untiled(staging)
         mgpu.commit_shared(_WARP)

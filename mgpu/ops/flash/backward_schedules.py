@@ -12,7 +12,8 @@ import numpy as np
 import mgpu
 from mgpu import FragmentedArray, WGMMAAccumulator
 from mgpu.ops.flash.backward_block import Block, publish
-from mgpu.ops.flash.tiles import WGMMA_ROWS, part_of, start_product, transposed
+from mgpu.ops.flash.tiles import part_of, start_product, transposed
+from mgpu.ops.warpgroups import WGMMA_ROWS
 
 
 def _run(block: Block, step: Callable[[Any, Any, bool], Any], carry: Any, pieces: list[Any]) -> Any:
@@ -62,8 +63,8 @@ def split_by_keys(block: Block, d_k: Any, d_v: Any) -> None:
         scratch.queries.release()
         return d_keys, d_values
 
-    zeros = tuple(WGMMAAccumulator.zero(WGMMA_ROWS, problem.head_size) for _ in range(2))
-    d_keys, d_values = _run(block, step, zeros, [own])
+    start = tuple(WGMMAAccumulator.zero(WGMMA_ROWS, problem.head_size) for _ in range(2))
+    d_keys, d_values = _run(block, step, start, [own])
     block.store(d_keys.value * problem.scale, d_k, own)
     block.store(d_values.value, d_v, own)
 

@@ -12,9 +12,11 @@ import numpy as np
 
 import mgpu
 from mgpu import tcgen05
-from mgpu.ops.flash.online_softmax import SLACK, OnlineSoftmax, along_rows, any_in_warp
+from mgpu.ops.flash.online_softmax import SLACK, OnlineSoftmax, any_in_warp
 from mgpu.ops.flash.problem import Problem
 from mgpu.ops.flash.tiles import TileOrder, load_tile, shared_tile, store_rows, transposed
+from mgpu.ops.fragments import along_rows
+from mgpu.ops.warpgroups import split_roles, warp_in_group
 
 _ROWS = 128
 _STAGES = 2
@@ -69,11 +71,9 @@ def blackwell_forward(problem: Problem, operands: Any) -> Callable[..., Any]:
                 ring.release()
 
         def assist() -> None:
-            if consumers > 1:
-                mgpu.set_max_registers(_REGISTERS[0], action="decrease")
-            with mgpu.when(mgpu.warp_idx() % 4 == 0):
+            with mgpu.when(warp_in_group() == 0):
                 load()
-            with mgpu.when(mgpu.warp_idx() % 4 == 1), mgpu.single_thread(mgpu.ThreadSubset.WARP):
+            with mgpu.when(warp_in_group() == 1), mgpu.single_thread(mgpu.ThreadSubset.WARP):
                 loaded.wait()
                 multiply(0, adds_values=False, has_keys=True)
                 with mgpu.loop(count, start=1, unroll=False) as step:
@@ -81,8 +81,6 @@ def blackwell_forward(problem: Problem, operands: Any) -> Callable[..., Any]:
                 multiply(count, adds_values=True, has_keys=False)
 
         def weigh() -> None:
-            if consumers > 1:
-                mgpu.set_max_registers(_REGISTERS[1], action="increase")
             consumer = mgpu.warpgroup_idx()
             (scores, weights, output), row = tensors(consumer), tile * block_queries + consumer * _ROWS
             columns = [mgpu.ds(start, _OUTPUT_CHUNK) for start in range(0, size, _OUTPUT_CHUNK)]
@@ -108,7 +106,7 @@ def blackwell_forward(problem: Problem, operands: Any) -> Callable[..., Any]:
             for chunk, part in zip(chunks, columns, strict=True):
                 store_rows(normalized(chunk.load(_LAYOUT)), out, (example, row, head, part))
 
-        mgpu.if_else(mgpu.warpgroup_idx() == consumers, assist, weigh)
+        split_roles(mgpu.warpgroup_idx() == consumers, assist, weigh, _REGISTERS if consumers > 1 else None)
 
     scratch = (
         jax.ShapeDtypeStruct((consumers, *shared_tile(_ROWS, size, problem.dtype).shape), problem.dtype),

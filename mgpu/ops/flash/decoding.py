@@ -13,12 +13,13 @@ import numpy as np
 import mgpu
 from mgpu import FragmentedArray
 from mgpu.layouts import coalesced_layout
-from mgpu.ops.flash.online_softmax import NO_PEAK, OnlineSoftmax, along_rows
+from mgpu.ops.flash.online_softmax import NO_PEAK, OnlineSoftmax
 from mgpu.ops.flash.problem import Band, Problem, positions
-from mgpu.ops.flash.tiles import SWIZZLE, shared_tile
+from mgpu.ops.flash.tiles import shared_tile
+from mgpu.ops.fragments import along_rows, row_numbers, zeros
+from mgpu.ops.warpgroups import SWIZZLE, WARP_ROWS
 
 _BLOCK = (mgpu.WARPGROUP_SIZE, 1, 1)
-_WARP_ROWS = 16
 _STAGES = 2
 _BUFFER_BYTES, _SCRATCH_BYTES = 64 << 10, 9 << 10
 _LEAST_STEPS_IN_A_SPLIT, _MOST_SPLITS = 4, 256
@@ -50,10 +51,6 @@ def choose_decoding_config(problem: Problem) -> DecodingConfig:
     return DecodingConfig(rows, block_keys, min(n for n in filled if filled[n] >= 0.85 * max(filled.values())))
 
 
-def _iota(count: int, layout: Any) -> FragmentedArray:
-    return FragmentedArray.broadcasted_iota(np.int32, (count,), 0, layout.reduce((1,)))
-
-
 class _Cache:
     """One head of one example's keys and values: a run of rows, or pages that a table lists."""
 
@@ -74,7 +71,7 @@ class _Cache:
         """Starts copying keys and values from `first` on. Unused slots are not read, so they may hold anything."""
         _, runs, count, width = tiles[0].type.shape
         layout = coalesced_layout((count, runs * width), 16)
-        position = _iota(count, layout) + first
+        position = row_numbers(count, layout) + first
         if self._table is None:
             rows = position + self._example * self._page_size
         else:
@@ -87,7 +84,7 @@ class _Cache:
 def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, lengths: Any, table: Any = None) -> Any:
     """Returns `problem.results`. With a page table, k and v are pages, and the queries are each sequence's last."""
     size, group, block_keys = problem.head_size, problem.group, config.block_keys
-    layouts = mgpu.MMALayouts(problem.dtype, m_warps=config.rows // _WARP_ROWS)
+    layouts = mgpu.MMALayouts(problem.dtype, m_warps=config.rows // WARP_ROWS)
     tiles = mgpu.ceil_div(problem.queries * group, config.rows)
     tile_queries = min(problem.queries, (config.rows - 2) // group + 2)
 
@@ -106,7 +103,7 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
         source = _Cache(cache, table, example, kv_head, band.columns)
 
         def own_rows(array: Any, layout: Any) -> tuple[Any, dict[str, Any]]:
-            packed = _iota(config.rows, layout) + tile * config.rows
+            packed = row_numbers(config.rows, layout) + tile * config.rows
             rows = packed // group * problem.heads + packed % group + kv_head * group
             return mgpu.memref_fold(array, 0, 2), {"rows": rows, "mask": packed < problem.queries * group}
 
@@ -123,7 +120,7 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
             prefetch(step + 1)
             keys, values = stage(step)
             keys = FragmentedArray.load_tiled(mgpu.memref_transpose(keys, (1, 0, 3, 2)), SWIZZLE, layout=layouts.rhs)
-            scores = problem.oriented(mgpu.mma(_zeros((config.rows, block_keys), layouts.acc), queries, keys))
+            scores = problem.oriented(mgpu.mma(zeros((config.rows, block_keys), layouts.acc), queries, keys))
             rows = (positions(scores, 0) + tile * config.rows) // group
             visible = band.hide(scores, rows, (first + step) * block_keys)
             softmax, weights, correction = softmax.absorb(visible, problem.exponent_scale, scratch=scratch)
@@ -134,7 +131,7 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
         prefetch(0)
         view, where = own_rows(mgpu.memref_slice(q, example), layouts.lhs)
         queries = FragmentedArray.load_untiled(view, layout=layouts.lhs, **where)
-        start = OnlineSoftmax.start(config.rows, layouts.acc), _zeros((config.rows, size), layouts.acc)
+        start = OnlineSoftmax.start(config.rows, layouts.acc), zeros((config.rows, size), layouts.acc)
         softmax, output = mgpu.fori(count, start, unroll=False)(attend).results
         if table is not None:
             # Each key is looked up by some thread, and a NaN in one thread's sums must reach all of them.
@@ -160,10 +157,6 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
     return _merge(problem, outs, lses) if is_split else (outs[0], lses[0])
 
 
-def _zeros(shape: tuple[int, ...], layout: Any) -> FragmentedArray:
-    return FragmentedArray.splat(mgpu.c(0, np.float32), shape, layout)
-
-
 def _merge(problem: Problem, outs: jax.Array, lses: jax.Array) -> Any:
     """Weighs each split's output by a softmax of the splits' log-sum-exps."""
     splits, parts = len(outs), problem.head_size // _MERGED_COLUMNS
@@ -172,7 +165,7 @@ def _merge(problem: Problem, outs: jax.Array, lses: jax.Array) -> Any:
 
     def merge_splits(ctx: mgpu.LaunchContext, outs: Any, lses: Any, out: Any, lse: Any, scratch: Any) -> None:
         row, part = divmod(mgpu.block_idx(), parts)
-        columns, numbers = mgpu.ds(part * _MERGED_COLUMNS, _MERGED_COLUMNS), _iota(shape[0], layout)
+        columns, numbers = mgpu.ds(part * _MERGED_COLUMNS, _MERGED_COLUMNS), row_numbers(shape[0], layout)
         where: dict[str, Any] = {"rows": numbers, "mask": numbers < splits}
         outs = mgpu.memref_slice(mgpu.memref_fold(outs, 1, 3), (slice(None), row, columns))
         lses = mgpu.memref_slice(mgpu.memref_fold(lses, 1, 3), (slice(None), row))

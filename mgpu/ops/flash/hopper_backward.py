@@ -17,9 +17,10 @@ from mgpu.ops.flash import backward_schedules
 from mgpu.ops.flash.backward_arrays import QueryBlocks
 from mgpu.ops.flash.backward_block import CONSUMERS, Block, Scratch
 from mgpu.ops.flash.problem import Problem
-from mgpu.ops.flash.tiles import WGMMA_ROWS, TileOrder, load_tile, shared_tile
+from mgpu.ops.flash.tiles import TileOrder, load_tile, shared_tile
+from mgpu.ops.warpgroups import WARP_ROWS, WGMMA_ROWS, split_roles, warp_in_group
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+_REGISTERS = (24, 240)
 _STAGES = 2
 
 
@@ -43,7 +44,7 @@ def _scratch(blocks: QueryBlocks, block_keys: int, config: BackwardConfig) -> Sc
     size, dtype = blocks.problem.head_size, blocks.problem.dtype
     keys, queries = (shared_tile(rows, size, dtype) for rows in (block_keys, blocks.size))
     slot = queries, queries, jax.ShapeDtypeStruct((2, blocks.size), np.float32)
-    d_scores, warps = shared_tile(blocks.size, block_keys, dtype), block_keys // 16
+    d_scores, warps = shared_tile(blocks.size, block_keys, dtype), block_keys // WARP_ROWS
     piece = blocks.register_order.shape
     return Scratch(
         keys=keys,
@@ -70,8 +71,7 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
         block = Block(ctx, blocks, scratch, sums, corner, problem.band(lengths, example).transposed())
 
         def produce() -> None:
-            mgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-            with mgpu.when(mgpu.warp_idx() % 4 == 0):
+            with mgpu.when(warp_in_group() == 0):
                 for array, buffer in ((k, scratch.keys), (v, scratch.values)):
                     load_tile(ctx, array, corner, buffer, scratch.loaded)
                 with mgpu.loop(block.steps, unroll=False) as step:
@@ -87,12 +87,11 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
                     )
 
         def consume() -> None:
-            mgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
             scratch.loaded.wait()
             schedule = backward_schedules.split_by_gradient if config.shares_keys else backward_schedules.split_by_keys
             schedule(block, d_k, d_v)
 
-        mgpu.if_else(mgpu.warpgroup_idx() == CONSUMERS, produce, consume)
+        split_roles(mgpu.warpgroup_idx() == CONSUMERS, produce, consume, _REGISTERS)
 
     grid, threads = (order.count, 1, 1), ((CONSUMERS + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
     results, scratch = tuple(operands[1:3]), _scratch(blocks, block_keys, config)

@@ -12,18 +12,11 @@ import numpy as np
 
 import mgpu
 from mgpu import FragmentedArray, WGMMAAccumulator
-from mgpu.ops.flash.online_softmax import OnlineSoftmax, along_rows
+from mgpu.ops.flash.online_softmax import OnlineSoftmax
 from mgpu.ops.flash.problem import Problem
-from mgpu.ops.flash.tiles import (
-    WGMMA_ROWS,
-    TileOrder,
-    load_tile,
-    part_of,
-    shared_tile,
-    start_product,
-    store_rows,
-    transposed,
-)
+from mgpu.ops.flash.tiles import TileOrder, load_tile, part_of, shared_tile, start_product, store_rows, transposed
+from mgpu.ops.fragments import along_rows
+from mgpu.ops.warpgroups import WGMMA_ROWS, split_roles, warp_in_group
 
 # Registers for the producer's and each consumer's threads, by the number of consumers.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
@@ -152,15 +145,13 @@ def hopper_forward(problem: Problem, config: ForwardConfig, operands: Any) -> Ca
                 store_rows(values, array, (example, row, head))
 
         def produce() -> None:
-            mgpu.set_max_registers(_REGISTERS[config.consumers][0], action="decrease")
-            with mgpu.when(mgpu.warp_idx() % 4 == 0):
+            with mgpu.when(warp_in_group() == 0):
                 order.for_each(mgpu.block_idx(), workers, load)
 
         def consume() -> None:
-            mgpu.set_max_registers(_REGISTERS[config.consumers][1], action="increase")
             order.for_each(mgpu.block_idx(), workers, compute)
 
-        mgpu.if_else(warpgroup == config.consumers, produce, consume)
+        split_roles(warpgroup == config.consumers, produce, consume, _REGISTERS[config.consumers])
 
     queries, keys = (shared_tile(rows, problem.head_size, problem.dtype) for rows in (block_queries, block_keys))
     key_ring = mgpu.Ring(keys, _STAGES, consumers=config.consumers)

@@ -11,16 +11,12 @@ import numpy as np
 import mgpu
 from mgpu import FragmentedArray
 from mgpu.ops.flash.problem import strips
+from mgpu.ops.fragments import along_rows, zeros
 
 # Finite, so that a row which has seen only -inf needs no case of its own.
 NO_PEAK = float(np.finfo(np.float32).min)
 # How far, in powers of two, a weight may pass 1 before earlier ones are rescaled. f16 has room for it.
 SLACK = 10
-
-
-def along_rows(column: FragmentedArray, tile: FragmentedArray) -> FragmentedArray:
-    """Repeats one value for each row across a tile."""
-    return column.broadcast_in_dim(tile.shape, (0,), tile.layout)
 
 
 def any_in_warp(conditions: FragmentedArray) -> Any:
@@ -42,7 +38,7 @@ class OnlineSoftmax(NamedTuple):
     def start(cls, rows: int, layout: Any) -> "OnlineSoftmax":
         """Returns the state before any column, for scores in `layout`."""
         peak = FragmentedArray.splat(mgpu.c(NO_PEAK, np.float32), (rows,), layout.reduce((1,)))
-        return cls(peak, FragmentedArray.splat(mgpu.c(0, np.float32), (rows, layout.base_tile_shape[1]), layout))
+        return cls(peak, zeros((rows, layout.base_tile_shape[1]), layout))
 
     def absorb(
         self, scores: FragmentedArray, scale: float, slack: float = 0, scratch: Any = None

@@ -10,10 +10,9 @@ import numpy as np
 import mgpu
 from mgpu import FragmentedArray
 from mgpu.ops.flash.problem import Problem
+from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 
-SWIZZLE = 128
 SWIZZLE_ELEMENTS = 64
-WGMMA_ROWS = 64
 # What the blocks that run together may read between them, and still find in the L2 cache.
 _CACHED_BYTES = 32 << 20
 

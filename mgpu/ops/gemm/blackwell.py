@@ -12,14 +12,16 @@ import numpy as np
 
 import mgpu
 from mgpu import tcgen05
+from mgpu.ops.fragments import zeros
 from mgpu.ops.gemm.blackwell_loader import BlackwellLoader
 from mgpu.ops.gemm.block_scales import add_scaled
 from mgpu.ops.gemm.job import Job
 from mgpu.ops.gemm.mainloop import accumulator_dtype
-from mgpu.ops.gemm.problem import BARRIER_BYTES, SWIZZLE, Config, Problem, size_in_bytes
+from mgpu.ops.gemm.problem import BARRIER_BYTES, Config, Problem, size_in_bytes
 from mgpu.ops.gemm.scales import BLOCK_ROWS, scales_per_step
 from mgpu.ops.gemm.scheduler import Tile
 from mgpu.ops.gemm.writer import Place, Writer, staging_scratch
+from mgpu.ops.warpgroups import SWIZZLE, WARPS
 
 TILE_M = 128
 _ACCUMULATORS = 2
@@ -133,7 +135,7 @@ def blackwell_matmul(job: Job, config: Config) -> Any:
 
         def promote_and_store(tile: Tile, _: None) -> None:
             starts, shape = range(0, columns, writer.width), (TILE_M, writer.width)
-            zero = mgpu.FragmentedArray.splat(mgpu.c(0, np.float32), shape, tcgen05.LAYOUT)
+            zero = zeros(shape, tcgen05.LAYOUT)
 
             @mgpu.fori(tile.steps, [zero] * len(starts), start=mgpu.c(0, np.int32), unroll=False)
             def sums(number: Any, totals: Any) -> Any:
@@ -150,7 +152,7 @@ def blackwell_matmul(job: Job, config: Config) -> Any:
         warpgroup, first_loader = mgpu.warpgroup_idx(), warpgroups - loader.warpgroups
         with mgpu.when(warpgroup >= first_loader):
             loader.run(ctx, ring, scheduler, warpgroup - first_loader)
-        with mgpu.when((mgpu.warp_idx() == 5) & (mgpu.cluster_idx() == 0)), mgpu.single_thread(_WARP):
+        with mgpu.when((mgpu.warp_idx() == WARPS + 1) & (mgpu.cluster_idx() == 0)), mgpu.single_thread(_WARP):
             scheduler.for_each_tile(multiply)
         with mgpu.when(warpgroup == 0):
             scheduler.for_each_tile(promote_and_store if problem.promotes else store)
@@ -163,7 +165,7 @@ def blackwell_matmul(job: Job, config: Config) -> Any:
         staging_scratch(1, TILE_M),
         mgpu.TMEM((TILE_M, _ACCUMULATORS * config.tile_n), sum_dtype, collective=paired),
         mgpu.Barrier(1, _ACCUMULATORS),
-        mgpu.ClusterBarrier(("x",), arrival_count=4, num_barriers=_ACCUMULATORS, leader_tracked=True),
+        mgpu.ClusterBarrier(("x",), arrival_count=WARPS, num_barriers=_ACCUMULATORS, leader_tracked=True),
     )
     block = (warpgroups * mgpu.WARPGROUP_SIZE, 1, 1)
     return job.fusion.launch(matmul, config.grid, block, scratch, cluster=config.cluster_shape)

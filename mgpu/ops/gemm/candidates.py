@@ -8,8 +8,9 @@ from typing import Any
 
 import mgpu
 from mgpu.ops.gemm.loader import STAGING_WARPGROUPS
-from mgpu.ops.gemm.problem import BARRIER_BYTES, SWIZZLE, WGMMA_ROWS, Config, Deferral, Problem, size_in_bytes
+from mgpu.ops.gemm.problem import BARRIER_BYTES, Config, Deferral, Problem, size_in_bytes
 from mgpu.ops.gemm.writer import staging_scratch
+from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 
 # (rows, columns, consumers) of the tiles worth trying.
 _TILES = (

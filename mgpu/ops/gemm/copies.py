@@ -8,7 +8,7 @@ import jax
 
 import mgpu
 from mgpu.ops.gemm.loader import staging_layout
-from mgpu.ops.gemm.problem import SWIZZLE
+from mgpu.ops.warpgroups import SWIZZLE
 
 _ROWS = 128
 _ROW_UNIT_BYTES = 16

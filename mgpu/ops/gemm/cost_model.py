@@ -6,7 +6,8 @@ from typing import Any
 
 import mgpu
 from mgpu.ops.gemm.candidates import LARGEST_SPLIT_TILE, candidates, resident_clusters
-from mgpu.ops.gemm.problem import SWIZZLE, WGMMA_ROWS, Config, Problem, Route
+from mgpu.ops.gemm.problem import Config, Problem, Route
+from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 
 
 @dataclasses.dataclass(frozen=True)

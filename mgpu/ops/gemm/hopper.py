@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import mgpu
+from mgpu.ops.fragments import zeros
 from mgpu.ops.gemm.job import Job
 from mgpu.ops.gemm.loader import Loader
 from mgpu.ops.gemm.mainloop import Mainloop
@@ -16,6 +17,7 @@ from mgpu.ops.gemm.promoting_mainloop import PromotingMainloop
 from mgpu.ops.gemm.scheduler import Tile
 from mgpu.ops.gemm.split_sum import SplitSum
 from mgpu.ops.gemm.writer import Place, Writer, staging_scratch
+from mgpu.ops.warpgroups import split_roles
 
 # For the producer's and each consumer's threads, by the number of consumers. One has enough as it is.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
@@ -34,13 +36,9 @@ def hopper_matmul(job: Job, config: Config) -> Any:
         warpgroup = mgpu.warpgroup_idx()
 
         def produce() -> None:
-            if registers:
-                mgpu.set_max_registers(registers[0], action="decrease")
             loader.run(ctx, ring, scheduler, warpgroup - config.consumers)
 
         def consume() -> None:
-            if registers:
-                mgpu.set_max_registers(registers[1], action="increase")
             loader.a.clear_unused_rows(ring.buffers[0])
             consumer = _Consumer(job, config, loader, ring, warpgroup)
             writer = Writer(ctx, job.fusion.result, mgpu.memref_slice(staging, warpgroup))
@@ -49,7 +47,7 @@ def hopper_matmul(job: Job, config: Config) -> Any:
             else:
                 (consumer.store_during_next if config.overlap_stores else consumer.store_at_once)(scheduler, writer)
 
-        mgpu.if_else(warpgroup >= config.consumers, produce, consume)
+        split_roles(warpgroup >= config.consumers, produce, consume, registers)
 
     ring = loader.ring(config.stages, consumers=config.consumers, collective_dims=("x", "y"))
     scratch = ring, staging_scratch(config.consumers), _split_sum(job, config).scratch() if config.splits > 1 else None
@@ -113,12 +111,7 @@ class _Consumer:
 
         # The first tile has none before it, so it is given one that lies past the result's last row.
         dtypes = [window.dtype for window in result.outputs] if holds_outputs else [result.dtype] * problem.products
-        nothing = [
-            mgpu.FragmentedArray.splat(
-                mgpu.c(0, dtype), self._shape, mgpu.WGMMA_LAYOUT, is_signed=mgpu.is_signed(dtype)
-            )
-            for dtype in dtypes
-        ]
+        nothing = [zeros(self._shape, mgpu.WGMMA_LAYOUT, dtype) for dtype in dtypes]
         below = mgpu.ceil_div(problem.m, self._shape[0]) * self._shape[0]
         outside = Place((*(0 for _ in problem.batch), below, 0), 0 if problem.groups else None)
         for step in steps(*scheduler.for_each_tile(finish, (nothing, outside))):

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.problem import SWIZZLE, Route
+from mgpu.ops.fragments import zeros
+from mgpu.ops.gemm.problem import Route
 from mgpu.ops.gemm.scheduler import Scheduler, Tile
+from mgpu.ops.warpgroups import SWIZZLE, WARPS, warp_in_group
 
 # Each takes every other step, so that one's loads are in flight while the other stores.
 STAGING_WARPGROUPS = 2
@@ -52,9 +54,9 @@ class Feed:
         if self.used_rows is None:
             return
         shape, dtype = (self.rows - self.used_rows, self.depth), self.sources[0].dtype
-        zeros = mgpu.FragmentedArray.splat(mgpu.c(0, dtype), shape, is_signed=mgpu.is_signed(dtype))
+        nothing = zeros(shape, dtype=dtype)
         with mgpu.loop(stages.type.shape[0], unroll=False) as stage:
-            zeros.store_untiled(mgpu.memref_slice(stages, (stage, slice(self.used_rows, None))))
+            nothing.store_untiled(mgpu.memref_slice(stages, (stage, slice(self.used_rows, None))))
         mgpu.commit_shared()
 
     def buffer(self) -> jax.ShapeDtypeStruct:
@@ -130,7 +132,7 @@ class Loader:
     def ring(self, stages: int, extra: Sequence[Any] = (), **options: Any) -> mgpu.Ring:
         """Returns the scratch that the producer shares with the consumers, with `extra` arrays in each slot."""
         copies = sum(len(feed.sources) for feed in (self.a, self.b) if feed.route is not Route.STAGED)
-        arrivals = copies + len(extra) + (mgpu.WARPGROUP_SIZE // mgpu.WARP_SIZE if self._staged else 0)
+        arrivals = copies + len(extra) + (WARPS if self._staged else 0)
         return mgpu.Ring((self.a.buffer(), self.b.buffer(), *extra), stages, arrivals=arrivals, **options)
 
     def run(self, ctx: mgpu.LaunchContext, ring: mgpu.RingRef, scheduler: Scheduler, position: Any) -> None:
@@ -143,7 +145,7 @@ class Loader:
                 self._step(ctx, own, tile, step * self.a.depth)
             return (first - tile.steps) % count
 
-        with mgpu.when(bool(self._staged) or mgpu.warp_idx() % 4 == 0):
+        with mgpu.when(bool(self._staged) or warp_in_group() == 0):
             scheduler.for_each_tile(load, position if count > 1 else mgpu.c(0, np.int32))
 
     def _step(self, ctx: mgpu.LaunchContext, ring: mgpu.RingRef, tile: Tile, k: Any) -> None:

@@ -10,10 +10,8 @@ import jax
 import numpy as np
 
 import mgpu
+from mgpu.ops.warpgroups import SWIZZLE
 
-# Rows in shared memory are one swizzle wide, which sets the step along K.
-SWIZZLE = 128
-WGMMA_ROWS = 64
 BARRIER_BYTES = 1024
 SCALE_BLOCK = 128
 
@@ -82,7 +80,7 @@ class Problem:
 
     @property
     def tile_k(self) -> int:
-        """The step along K."""
+        """The step along K, which is one swizzle wide."""
         return int(8 * SWIZZLE // jax.dtypes.itemsize_bits(self.dtype))
 
     @property

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 import mgpu
+from mgpu.ops.fragments import joined, zeros
 from mgpu.ops.gemm.block_scales import BlockScales, add_scaled
 from mgpu.ops.gemm.loader import Loader
-from mgpu.ops.gemm.problem import SCALE_BLOCK, SWIZZLE, WGMMA_ROWS, Config
+from mgpu.ops.gemm.problem import SCALE_BLOCK, Config
 from mgpu.ops.gemm.scheduler import Tile
+from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +40,7 @@ class PromotingMainloop:
                 for side, starts in enumerate((rows, columns))
             ]
 
-        zero = mgpu.FragmentedArray.splat(mgpu.c(0, np.float32), shape, layout)
-        start = [zero] * len(pieces), mgpu.WGMMAAccumulator.zero(*shape), load_scales(0)
+        start = [zeros(shape, layout)] * len(pieces), mgpu.WGMMAAccumulator.zero(*shape), load_scales(0)
 
         @mgpu.fori(tile.steps, start, start=mgpu.c(0, np.int32), unroll=False)
         def steps(step: Any, carry: Any) -> Any:
@@ -58,5 +59,4 @@ class PromotingMainloop:
                 totals[number] = mgpu.optimization_barrier(total)
             return totals, part, next_scales
 
-        totals, count = steps.results[0], len(columns)
-        return mgpu.concatenate([mgpu.concatenate(totals[i : i + count], 1) for i in range(0, len(totals), count)], 0)
+        return joined(steps.results[0], len(columns))

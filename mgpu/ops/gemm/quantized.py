@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.problem import SWIZZLE, WGMMA_ROWS
+from mgpu.ops.fragments import zeros
 from mgpu.ops.gemm.split_sum import SplitSum
+from mgpu.ops.warpgroups import SWIZZLE, WARPS, WGMMA_ROWS
 
 # Keeps the rows of an accumulator's fragments in different banks.
 _ROW_PADDING = 8
@@ -137,7 +138,7 @@ class QuantizedKernel:
                 tile = tile.reshape((tokens, self.columns)).astype(fusion.result.dtype)
                 fusion.result.store(tile, (row + first_token, column + place * self.columns))
 
-            with mgpu.when(mgpu.warp_idx() == 4 * consumers):
+            with mgpu.when(mgpu.warp_idx() == WARPS * consumers):
                 self._load(ctx, ring, row, column, split * (self._steps * config.depth))
             with mgpu.when(turn < config.turns):
                 total = self._multiply(ring.interleaved(config.turns, turn), turn, place)
@@ -172,7 +173,7 @@ class QuantizedKernel:
     def _multiply(self, ring: mgpu.RingRef, turn: Any, place: Any) -> mgpu.FragmentedArray:
         config, pitch = self.config, WORDS * self.config.across
         shape, is_late = (self.columns, config.tokens), config.scales_sums
-        zero = mgpu.FragmentedArray.splat(mgpu.c(0, np.float32), shape, mgpu.WGMMA_LAYOUT)
+        zero = zeros(shape, mgpu.WGMMA_LAYOUT)
         start = mgpu.WGMMAAccumulator.zero(*shape), zero if is_late else None
 
         @mgpu.fori(self._steps, start, start=turn, step=config.turns, unroll=False)

@@ -10,10 +10,7 @@ from typing import Any
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.problem import WGMMA_ROWS
-
-_WARPS = 4
-_WARP_ROWS = WGMMA_ROWS // _WARPS
+from mgpu.ops.warpgroups import WARP_ROWS, WARPS, WGMMA_ROWS, warp_in_group
 
 _Parts = Sequence[mgpu.FragmentedArray]
 
@@ -47,7 +44,7 @@ class SplitSum:
     def scratch(self) -> tuple[mgpu.Workspace, mgpu.Semaphore]:
         """Returns what `finish` takes."""
         shape = (self.warpgroups, self._owners, self.splits, self.parts, self.shape[0] * self._width)
-        return mgpu.Workspace(shape, np.float32, zeroed=False), mgpu.Semaphore(self.warpgroups * _WARPS)
+        return mgpu.Workspace(shape, np.float32, zeroed=False), mgpu.Semaphore(self.warpgroups * WARPS)
 
     def finish(
         self,
@@ -59,10 +56,10 @@ class SplitSum:
         rows: Any = WGMMA_ROWS,
     ) -> None:
         """Calls `use(totals, first column)` for this block's columns, in the warps that hold the first `rows`."""
-        (workspace, semaphores), warp, width = scratch, mgpu.warp_idx() % _WARPS, self._width
-        arrived = semaphores[warpgroup * _WARPS + warp]
+        (workspace, semaphores), warp, width = scratch, warp_in_group(), self._width
+        arrived = semaphores[warpgroup * WARPS + warp]
         # By 16 rows, half of those, row, 8 columns, lane and element. A thread's four elements lie side by side.
-        dims = (self.shape[0] // _WARP_ROWS, 2, 8, width // 8, 4, 2)
+        dims = (self.shape[0] // WARP_ROWS, 2, 8, width // 8, 4, 2)
         strides = (math.prod(dims[1:]), 2, 16, 128, 4, 1)
         shares = [[x[:, i * width : (i + 1) * width].reshape(dims) for i in range(self._owners)] for x in parts]
 
@@ -84,7 +81,7 @@ class SplitSum:
                 terms.append(is_sent.select(sent, own))
             return functools.reduce(operator.add, terms).reshape((self.shape[0], width)).to_layout(mgpu.WGMMA_LAYOUT)
 
-        with mgpu.when(warp * _WARP_ROWS < rows):
+        with mgpu.when(warp * WARP_ROWS < rows):
             for owner in range(self._owners):
                 with mgpu.when(split != owner):
                     for part in range(self.parts):

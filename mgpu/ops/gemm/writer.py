@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.problem import SWIZZLE, WGMMA_ROWS
+from mgpu.ops.fragments import joined
+from mgpu.ops.warpgroups import SWIZZLE, WARPS, WGMMA_ROWS, warp_in_group
 
 _BUFFERS = 2
-_WARPS = 4
 _WARP = mgpu.ThreadSubset.WARP
 
 Tiles = Sequence[mgpu.FragmentedArray]
@@ -72,10 +72,7 @@ class Writer:
         chunks = self._chunks(products, place)
         computed = [self._result.compute(tiles, at.corner, self._fetch(tiles, at)) for tiles, at in chunks]
         across = len(chunks) * self.height // products[0].shape[0]
-        return [
-            mgpu.concatenate([mgpu.concatenate(parts[i : i + across], 1) for i in range(0, len(parts), across)], 0)
-            for parts in zip(*computed, strict=True)
-        ]
+        return [joined(parts, across) for parts in zip(*computed, strict=True)]
 
     def stores(self, outputs: Tiles, place: Place) -> list[Callable[[], None]]:
         """Returns the steps that store a tile of each output. None needs anything of another."""
@@ -114,12 +111,12 @@ class Writer:
                 window.store(chunk, place.corner, place.valid)
 
     def _store_by_tma(self, window: mgpu.Window, chunk: mgpu.FragmentedArray, place: Place, swizzle: int) -> None:
-        rows, width, warp = self.height // _WARPS, chunk.shape[1], mgpu.warp_idx() % _WARPS
+        rows, width, warp = self.height // WARPS, chunk.shape[1], warp_in_group()
         buffer = mgpu.memref_slice(self._staging, self._next_buffer.get())
         self._next_buffer.set((self._next_buffer.get() + 1) % _BUFFERS)
         # Each warp keeps to its own part of the buffer, whatever the type.
         part = rows * SWIZZLE // window.dtype.itemsize
-        buffer = mgpu.memref_reinterpret(buffer, (_WARPS, 1, rows, width), (part, part, width, 1), window.dtype)
+        buffer = mgpu.memref_reinterpret(buffer, (WARPS, 1, rows, width), (part, part, width, 1), window.dtype)
         # 16-bit values go by stmatrix, at which the warp meets anyway.
         self._ctx.await_async_copy(_BUFFERS - 1, True, scope=None if window.dtype.itemsize == 2 else _WARP)
         chunk.store_tiled(buffer, swizzle, optimized=False)

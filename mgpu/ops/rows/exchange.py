@@ -10,6 +10,7 @@ import numpy as np
 
 import mgpu
 from mgpu.ops.rows.plan import Plan
+from mgpu.ops.warpgroups import WARPS
 
 COMBINE = {"add": operator.add, "max": mgpu.maximum}
 _MOST_VALUES = 3
@@ -18,7 +19,7 @@ _SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [$0], $1, [$2
 
 def exchange_scratch(plan: Plan) -> Any:
     """Returns two mailboxes, used in turn: a warp can be one round ahead of the others, but not two."""
-    senders = plan.blocks * plan.warpgroups * 4
+    senders = plan.blocks * plan.warpgroups * WARPS
     return jax.ShapeDtypeStruct((2, _MOST_VALUES, senders), np.float32), mgpu.Barrier(1, 2) if plan.blocks > 1 else None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import mgpu
 from mgpu import FragmentedArray
+from mgpu.ops.fragments import zeros
 from mgpu.ops.rows.column_sums import sum_columns
 from mgpu.ops.rows.exchange import Exchange, exchange_scratch
 from mgpu.ops.rows.place import Place, or_else, over_chunks
@@ -119,8 +120,7 @@ class _Block:
             terms = [or_else(function(row.chunk(0)), place.inside(0), 0.0) for function in self.body(row)]
             return following, [total + term for total, term in zip(totals, terms, strict=True)]
 
-        zeros = FragmentedArray.splat(mgpu.c(0, np.float32), plan.shape, plan.layout)
-        start = load(0), [zeros] * len(self.partials)
+        start = load(0), [zeros(plan.shape, plan.layout)] * len(self.partials)
         _, totals = mgpu.fori(mgpu.c(laps, np.int32), start, unroll=False)(work).results
         for total, partial in zip(totals, self.partials, strict=True):
             total.store_untiled(home.window(partial, 0), mask=home.inside(0, check_rows=False))

@@ -1,0 +1,29 @@
+"""Making the register tiles that several kernels need."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import mgpu
+from mgpu import FragmentedArray
+
+
+def zeros(shape: Sequence[int], layout: Any = None, dtype: Any = np.float32) -> FragmentedArray:
+    """Returns a tile of zeros."""
+    return FragmentedArray.splat(mgpu.c(0, dtype), shape, layout, is_signed=mgpu.is_signed(dtype))
+
+
+def along_rows(column: FragmentedArray, tile: FragmentedArray) -> FragmentedArray:
+    """Repeats one value for each row across a tile."""
+    return column.broadcast_in_dim(tile.shape, (0,), tile.layout)
+
+
+def row_numbers(count: int, layout: Any) -> FragmentedArray:
+    """Returns 0 to `count - 1`, each in the threads that hold that row of a matrix in `layout`."""
+    return FragmentedArray.broadcasted_iota(np.int32, (count,), 0, layout.reduce((1,)))
+
+
+def joined(pieces: Sequence[FragmentedArray], across: int) -> FragmentedArray:
+    """Returns the tile that these pieces make, in rows of `across`."""
+    return mgpu.concatenate([mgpu.concatenate(pieces[i : i + across], 1) for i in range(0, len(pieces), across)], 0)
