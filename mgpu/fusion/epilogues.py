@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
-from mgpu.fusion import pointwise, terms
+from mgpu.fusion import terms
+from mgpu.fusion.fusible import fusible_p
 from mgpu.fusion.graph import Node, Value, descendants
+from mgpu.fusion.placements import Placement
 from mgpu.fusion.prologues import LONGEST_CHAIN, Puller, refusal
+from mgpu.fusion.typed import kind_of
 from mgpu.fusion.views import offsets, view_of
-from mgpu.fusion.windows import Placement
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Pusher:
                 if isinstance(outcome, Member):
                     self.members[node.results[0]] = outcome
                     self.absorbed.add(node)
-                elif node.name != "mgpu_fusible":
+                elif node.name != fusible_p.name:
                     self.puller.left_out[node] = outcome
 
     def _absorb(self, node: Node) -> Member | str:
@@ -58,7 +60,7 @@ class Pusher:
         if not (view or is_update) and (reason := refusal(node)):
             return reason
         (result,) = node.results
-        if 0 in result.shape or not pointwise.kind_of(result.dtype):
+        if 0 in result.shape or not kind_of(result.dtype):
             return f"fused code cannot make an array of type {result.aval.str_short()}"
         if is_update:
             starts = offsets(node.operands[2:], own[0].shape, result.shape, self.puller.buffer_of)

@@ -13,7 +13,8 @@ from jax.interpreters import ad, batching, mlir
 
 from mgpu.fusion import terms
 from mgpu.fusion.interface import Epilogue, Fusion, Launched, Prologue
-from mgpu.fusion.windows import Buffer, Placement, Window
+from mgpu.fusion.placements import Buffer, Placement
+from mgpu.fusion.windows import Window
 from mgpu.ir import errors
 from mgpu.lang.scratch import array_shape
 from mgpu.runtime.sharding import meshes

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from mgpu.ir.locations import SourceLine
+
+_Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,15 +57,8 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         """Returns each node that matters, after those that it depends on."""
-        done: dict[Node, None] = {}
-        pending = [*self.effects, *(value.node for value in self.outputs if value.node)][::-1]
-        while pending:
-            node = pending[-1]
-            missing = [] if node in done else [x.node for x in node.operands if x.node and x.node not in done]
-            pending += reversed(missing)
-            if not missing:
-                done[pending.pop()] = None
-        return list(done)
+        roots = [*self.effects, *(value.node for value in self.outputs if value.node)]
+        return needs_first(roots, lambda node: [x.node for x in node.operands if x.node])
 
     def run(self, inputs: dict[Value, Callable[[], Any]]) -> list[Any]:
         """Returns the outputs. An input is read only if something needs it."""
@@ -77,6 +72,18 @@ class Graph:
         for node in self.nodes():
             arrays.update(zip(node.results, node.run(*map(read, node.operands)), strict=True))
         return [read(value) for value in self.outputs]
+
+
+def needs_first(roots: Sequence[_Item], needs: Callable[[_Item], Sequence[_Item]]) -> list[_Item]:
+    """Returns the roots in turn, each after all that it needs. A long chain would overflow a recursive walk."""
+    done: dict[_Item, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        missing = [] if pending[-1] in done else [x for x in needs(pending[-1]) if x not in done]
+        pending += reversed(missing)
+        if not missing:
+            done[pending.pop()] = None
+    return list(done)
 
 
 def descendants(nodes: Sequence[Node], roots: Iterable[Node]) -> set[Node]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from mgpu.fusion import terms
 from mgpu.fusion.masks import Bound, inside
-from mgpu.fusion.windows import Buffer, Window
+from mgpu.fusion.placements import Buffer
+from mgpu.fusion.windows import Window
 from mgpu.ir import types
 from mgpu.lang.array import FragmentedArray
 from mgpu.lang.context import LaunchContext

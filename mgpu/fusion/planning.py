@@ -11,8 +11,9 @@ from mgpu.fusion.epilogues import Member, Pusher
 from mgpu.fusion.fusible import Kernel, fusible_p
 from mgpu.fusion.graph import Graph, Node, Value, descendants
 from mgpu.fusion.interface import Epilogue, Fusion, Prologue
+from mgpu.fusion.placements import Buffer, Placement
 from mgpu.fusion.prologues import Puller
-from mgpu.fusion.windows import Buffer, Placement, Window
+from mgpu.fusion.windows import Window
 from mgpu.ir import errors
 
 

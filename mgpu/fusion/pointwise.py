@@ -3,82 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
-from mgpu.ir import types
-from mgpu.ir.bindings import Type, Value, arith, ir, math_dialect
+from mgpu.fusion.typed import F32, FP8_OVERFLOW, Typed, compare, kind_of
+from mgpu.ir.bindings import Value, arith, math_dialect
 
-_F32, _BF16, _BOOL = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16), np.dtype(bool)
-# Where a magnitude compares so with a limit, JAX's casts give this value, and the hardware's would saturate.
-_FP8_OVERFLOW = {"float8_e4m3fn": ("gt", 464, math.nan), "float8_e5m2": ("ge", 61440, math.inf)}
-_FLOATS = ("float16", "bfloat16", "float32", "float64", *_FP8_OVERFLOW)
-
-
-def kind_of(dtype: Any) -> str | None:
-    """Returns "f", "i", "u" or "b" for a type that fused code can compute with."""
-    if not isinstance(dtype, np.dtype):
-        return None
-    return "f" if dtype.name in _FLOATS else dtype.kind if dtype.kind in "iub" else None
-
-
-class Typed(NamedTuple):
-    """A tile, and the dtype that says how to read its signless elements."""
-
-    tile: Value
-    dtype: np.dtype[Any]
-
-    def constant(self, number: float) -> Value:
-        """Returns a tile of this shape and type."""
-        return types.c(number, self.tile.type)
-
-    def type_as(self, dtype: np.dtype[Any]) -> Type:
-        """Returns this tile's type with other elements."""
-        return ir.VectorType.get(self.tile.type.shape, types.dtype_to_ir_type(dtype))
-
-    def to(self, dtype: np.dtype[Any]) -> "Typed":
-        """Converts the elements."""
-        return self if dtype == self.dtype else Typed(_convert(self, dtype), dtype)
-
-
-def _convert(x: Typed, dtype: np.dtype[Any]) -> Value:
-    old, new, ty = kind_of(x.dtype), kind_of(dtype), x.type_as(dtype)
-    is_narrow_float = old == "f" and x.dtype.itemsize < _F32.itemsize
-    if is_narrow_float:
-        return Typed(arith.extf(x.type_as(_F32), x.tile), _F32).to(dtype).tile
-    if new == "b":
-        return _compare("ne", x, Typed(x.constant(0), x.dtype))
-    if dtype.name in _FP8_OVERFLOW:
-        return _to_fp8(x if old == "f" else x.to(_F32), dtype)
-    grows = old == "b" or dtype.itemsize > x.dtype.itemsize
-    if old == "f":
-        return {"f": arith.extf if grows else arith.truncf, "i": arith.fptosi, "u": arith.fptoui}[str(new)](ty, x.tile)
-    if new == "f":
-        return (arith.sitofp if old == "i" else arith.uitofp)(ty, x.tile)
-    if grows:
-        return (arith.extsi if old == "i" else arith.extui)(ty, x.tile)
-    return x.tile if ty == x.tile.type else arith.trunci(ty, x.tile)
-
-
-def _to_fp8(x: Typed, dtype: np.dtype[Any]) -> Value:
-    (comparison, limit, overflow), ty = _FP8_OVERFLOW[dtype.name], x.type_as(dtype)
-    result = arith.truncf(ty, x.tile)
-    for sign, magnitude in ((1, x.tile), (-1, arith.negf(x.tile))):
-        is_past = _compare(comparison, Typed(magnitude, x.dtype), Typed(x.constant(limit), x.dtype))
-        result = arith.select(is_past, types.c(sign * overflow, ty), result)
-    return result
-
-
-def _compare(name: str, x: Typed, y: Typed) -> Value:
-    if kind_of(x.dtype) == "f":
-        return arith.cmpf(getattr(arith.CmpFPredicate, "UNE" if name == "ne" else f"O{name.upper()}"), x.tile, y.tile)
-    sign = "" if name in ("eq", "ne") else "s" if kind_of(x.dtype) == "i" else "u"
-    return arith.cmpi(getattr(arith.CmpIPredicate, sign + name), x.tile, y.tile)
-
-
+_BF16, _BOOL = np.dtype(ml_dtypes.bfloat16), np.dtype(bool)
 _Builder = Callable[..., Value]
 
 
@@ -97,8 +31,8 @@ def _fast_in_bf16(build: _Builder) -> _Builder:
 
 
 def _logistic(x: Typed, **_: Any) -> Value:
-    flags = {"fastmath": arith.FastMathFlags.afn} if x.dtype.itemsize < _F32.itemsize else {}
-    wide = x.to(_F32) if flags else x
+    flags = {"fastmath": arith.FastMathFlags.afn} if x.dtype.itemsize < F32.itemsize else {}
+    wide = x.to(F32) if flags else x
     denominator = arith.addf(wide.constant(1), math_dialect.exp(arith.negf(wide.tile), **flags))
     return Typed(arith.divf(wide.constant(1), denominator, **flags), wide.dtype).to(x.dtype).tile
 
@@ -115,13 +49,13 @@ def _integer_power(x: Typed, *, y: int) -> Value:
 
 def _sign(x: Typed) -> Value:
     zero = Typed(x.constant(0), x.dtype)
-    rest = x.tile if kind_of(x.dtype) == "u" else arith.select(_compare("lt", x, zero), x.constant(-1), x.tile)
-    return arith.select(_compare("gt", x, zero), x.constant(1), rest)
+    rest = x.tile if kind_of(x.dtype) == "u" else arith.select(compare("lt", x, zero), x.constant(-1), x.tile)
+    return arith.select(compare("gt", x, zero), x.constant(1), rest)
 
 
 def _integer_division(build: _Builder, by_zero: Callable[[Typed], Value]) -> _Builder:
     def divide(x: Typed, y: Typed) -> Value:
-        is_zero = _compare("eq", y, Typed(y.constant(0), y.dtype))
+        is_zero = compare("eq", y, Typed(y.constant(0), y.dtype))
         return arith.select(is_zero, by_zero(x), build(x.tile, arith.select(is_zero, y.constant(1), y.tile)))
 
     return divide
@@ -131,7 +65,7 @@ def _select(which: Typed, *cases: Typed) -> Value:
     result = cases[0].tile
     for number, case in enumerate(cases[1:], 1):
         wanted = Typed(which.constant(number), which.dtype)
-        result = arith.select(which.tile if which.dtype == _BOOL else _compare("ge", which, wanted), case.tile, result)
+        result = arith.select(which.tile if which.dtype == _BOOL else compare("ge", which, wanted), case.tile, result)
     return result
 
 
@@ -171,7 +105,7 @@ _EXACT = (
 _BUILDERS: dict[str, dict[str, _Builder]] = {
     **{name: {"f": _op(getattr(math_dialect, name))} for name in _EXACT},
     **{name: {"f": _fast_in_bf16(getattr(math_dialect, name))} for name in ("exp", "exp2", "tanh", "rsqrt")},
-    **{name: {"fiub": functools.partial(_compare, name)} for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: {"fiub": functools.partial(compare, name)} for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{name: {"iub": _op(getattr(arith, f"{name}i"))} for name in ("and", "or", "xor")},
     **{name: {"f": _op(arith.addf), "iu": _op(arith.addi)} for name in ("add", "add_any")},
     "sub": {"f": _op(arith.subf), "iu": _op(arith.subi)},
@@ -234,9 +168,9 @@ def apply(primitive: str, params: dict[str, Any], operands: Sequence[Typed], dty
         return first.to(dtype).tile
     if primitive == "bitcast_convert_type":
         return arith.bitcast(first.type_as(dtype), first.tile)
-    if first.dtype.name in _FP8_OVERFLOW:
-        working = _F32 if dtype == first.dtype else dtype
-        return Typed(apply(primitive, params, [x.to(_F32) for x in operands], working), working).to(dtype).tile
+    if first.dtype.name in FP8_OVERFLOW:
+        working = F32 if dtype == first.dtype else dtype
+        return Typed(apply(primitive, params, [x.to(F32) for x in operands], working), working).to(dtype).tile
     build = _builder(primitive, first.dtype)
     assert build is not None
     return build(*operands, **{name: params[name] for name in ("y", "rounding_method") if name in params})

@@ -9,7 +9,10 @@ import numpy as np
 
 from mgpu.dialect.mixing import from_fragments, to_fragments
 from mgpu.fusion import pointwise
-from mgpu.fusion.windows import Placement, Window
+from mgpu.fusion.graph import needs_first
+from mgpu.fusion.placements import Placement
+from mgpu.fusion.typed import Typed
+from mgpu.fusion.windows import Window
 from mgpu.ir import locations, types
 from mgpu.ir.bindings import Value, ir
 from mgpu.lang.array import FragmentedArray
@@ -65,15 +68,7 @@ class Apply(Term):
 
 def in_order(roots: Sequence[Term]) -> list[Term]:
     """Returns each term that the roots need, after its operands."""
-    done: dict[Term, None] = {}
-    pending = list(roots)
-    while pending:
-        term = pending[-1]
-        missing = [operand for operand in getattr(term, "operands", ()) if operand not in done]
-        pending += reversed(missing)
-        if not missing:
-            done[pending.pop()] = None
-    return list(done)
+    return needs_first(roots[::-1], lambda term: getattr(term, "operands", ()))
 
 
 def windows_of(roots: Sequence[Term]) -> list[Window]:
@@ -110,7 +105,7 @@ def evaluate(
     tiles: dict[Term, Value] = {}
     for term in in_order([root for root in roots if isinstance(root, Apply)]):
         if isinstance(term, Apply):
-            operands = [pointwise.Typed(tiles[operand], operand.dtype) for operand in term.operands]
+            operands = [Typed(tiles[operand], operand.dtype) for operand in term.operands]
             with _at(term.line):
                 tiles[term] = pointwise.apply(term.primitive, term.params, operands, term.dtype)
         elif isinstance(term, Constant):

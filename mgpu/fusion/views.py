@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from mgpu.fusion.graph import Node, Value
-from mgpu.fusion.windows import Buffer, Domain, Offset, Placement
+from mgpu.fusion.placements import Buffer, Domain, Offset, Placement
 
 _UNCHANGED = ("read", "write", "copy", "copy_p", "stop_gradient", "name")
 
