@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mgpu
-from mgpu.ops.gemm import api
+from mgpu.ops.gemm import dense
 from mgpu.ops.gemm.blackwell import blackwell_configs
 from mgpu.ops.gemm.candidates import candidates
 from mgpu.ops.gemm.product import Options
@@ -65,4 +65,4 @@ def chooser(multiprocessors=132, tile=None, stages=None, **fields):
 def matmul_with(transpose_a=False, transpose_b=False, out_dtype=BF16, is_precise=False, **config):
     """Returns `matmul(a, b, *scales)` in a chosen configuration."""
     options = Options(np.dtype(out_dtype), is_precise, chooser(**config))
-    return lambda a, b, *scales: api._multiply(a, b, (not transpose_a, transpose_b), options, *scales)
+    return lambda a, b, *scales: dense.multiply(a, b, (not transpose_a, transpose_b), options, *scales)

@@ -13,6 +13,11 @@ WARP_ROWS = WGMMA_ROWS // WARPS
 SWIZZLE = 128
 
 
+def block_of(warpgroups: int) -> tuple[int, int, int]:
+    """Returns the block to launch."""
+    return warpgroups * mgpu.WARPGROUP_SIZE, 1, 1
+
+
 def warp_in_group() -> Any:
     """Returns the calling warp's number within its warpgroup."""
     return mgpu.warp_idx() % WARPS

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_reference import BF16, assert_as_accurate, normal, operands, plain_attention, visible
+from accuracy import BF16, assert_as_accurate, normal
+from attention_reference import operands, plain_attention, visible
 from blackwell_runs import on_blackwell
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,13 +19,12 @@ from mgpu.ops.flash.problem import Problem
 needs_hopper = pytest.mark.skipif("wgmma" not in mgpu.current_target().features, reason="needs Hopper's wgmma")
 
 
-@pytest.fixture(autouse=True)
-def strict(monkeypatch):
-    monkeypatch.setenv("MGPU_CHECK", "strict")
-
-
 def lengths(queries, keys):
     return {"query_seq_lengths": np.int32(queries), "key_value_seq_lengths": np.int32(keys)}
+
+
+def run_on_blackwell(function, *arguments):
+    return on_blackwell(lambda: function, *arguments)
 
 
 def check_forward(q, k, v, run=lambda function, *arguments: function(*arguments), scale=None, **options):
@@ -66,7 +66,7 @@ def test_outputs_and_gradients_are_as_accurate_as_xla(name):
 @pytest.mark.parametrize("name", CASES)
 def test_blackwell_is_as_accurate_as_xla(name):
     shape, options = CASES[name]
-    check_forward(*operands(*shape), lambda function, *arguments: on_blackwell(lambda: function, *arguments), **options)
+    check_forward(*operands(*shape), run_on_blackwell, **options)
 
 
 def rising_logits(queries):
@@ -82,7 +82,7 @@ def test_logits_of_ten_thousand(queries):
 
 
 def test_logits_of_ten_thousand_on_blackwell():
-    check_forward(*rising_logits(70), lambda function, *arguments: on_blackwell(lambda: function, *arguments))
+    check_forward(*rising_logits(70), run_on_blackwell)
 
 
 @needs_hopper

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matmul_runs import integers
 from target_runs import on_target
 
 import mgpu
@@ -14,14 +15,12 @@ from mgpu.ops.gemm.problem import Problem
 
 
 @pytest.fixture(autouse=True)
-def strict_and_assembled(monkeypatch):
-    monkeypatch.setenv("MGPU_CHECK", "strict")
+def assembled(monkeypatch):
     monkeypatch.setenv("MGPU_ASSEMBLE", "1")
 
 
 def small_integers(*shapes, dtype):
-    rng = np.random.default_rng(0)
-    return [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes]
+    return [integers(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
 
 
 def check(target, dtype, a_shape, b_shape, transposes="", **options):

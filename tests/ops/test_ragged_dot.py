@@ -41,9 +41,11 @@ def test_gradients_equal_those_of_jax_and_ignore_rows_of_no_group(target, dtype)
         np.testing.assert_array_equal(f32(actual), f32(np.asarray(expected).astype(dtype)))
 
 
-def test_sizes_out_of_range_are_cut():
+@pytest.mark.parametrize("sizes", [np.int32([-5, 30, 2**31 - 1, 9]), np.int64([5 - 2**32, 30, 2**32 + 1, 9])])
+def test_sizes_out_of_range_are_cut(sizes):
     lhs, rhs = integers(40, 16), integers(4, 16, 16)
-    result = checked(mgpu.ops.ragged_dot, lhs, rhs, np.int32([-5, 30, 2**31 - 1, 9]))
+    with jax.enable_x64(sizes.itemsize == 8):
+        result = checked(mgpu.ops.ragged_dot, lhs, rhs, sizes)
     np.testing.assert_array_equal(result, jax.lax.ragged_dot(f32(lhs), f32(rhs), np.int32([0, 30, 10, 0])))
 
 

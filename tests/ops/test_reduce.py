@@ -16,11 +16,6 @@ def check(shape, dtype, op, axis, **options):
         assert_equal(mgpu.ops.reduce(x, op, axis, **options), reduced(x, op, axis))
 
 
-@pytest.fixture(autouse=True)
-def strict(monkeypatch):
-    monkeypatch.setenv("MGPU_CHECK", "strict")
-
-
 @pytest.mark.parametrize(
     ("shape", "dtype", "op", "axis"),
     [

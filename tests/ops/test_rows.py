@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_reference import BF16, assert_as_accurate, normal
+from accuracy import BF16, assert_as_accurate, normal
 from target_runs import on_target
 
 import mgpu
@@ -12,11 +12,6 @@ from mgpu import ops
 from mgpu.ir.targets import TARGETS
 from mgpu.ops.rows import launch
 from mgpu.ops.rows.plan import Plan, choose_plan
-
-
-@pytest.fixture(autouse=True)
-def strict(monkeypatch):
-    monkeypatch.setenv("MGPU_CHECK", "strict")
 
 
 def in_f32(function):

@@ -1,21 +1,15 @@
-"""`attention` and `paged_attention`: they check their arguments, and pick the kernels that the shapes need."""
+"""`attention` and `paged_attention`: they check their arguments, and state the problem."""
 
 import dataclasses
-import functools
 import math
 import numbers
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-import mgpu
-from mgpu.ops.arguments import as_i32, check_array, static_number
-from mgpu.ops.flash.blackwell_forward import blackwell_forward
-from mgpu.ops.flash.decoding import choose_decoding_config, decode
-from mgpu.ops.flash.hopper_backward import attention_gradients, choose_backward_config
-from mgpu.ops.flash.hopper_forward import choose_forward_config, hopper_forward
+from mgpu.ops.arguments import check_array, static_number
+from mgpu.ops.flash.dispatch import attend, attend_to_pages
 from mgpu.ops.flash.problem import Problem
 
 _DTYPES = (jnp.bfloat16, jnp.float16)
@@ -56,7 +50,7 @@ def attention(
     for name, array in lengths.items():
         if array is not None:
             _check_per_example("attention", name, array, problem.batch)
-    return _attention(problem, bool(return_residual), query, key, value, tuple(lengths.values()))
+    return attend(problem, bool(return_residual), query, key, value, tuple(lengths.values()))
 
 
 def paged_attention(
@@ -92,7 +86,7 @@ def paged_attention(
     shape = query.shape if query.ndim == 4 else (len(query), 1, *query.shape[1:])
     problem = _problem_of("paged_attention", shape, (page_table.shape[1] * page_size, *head_shape), query.dtype, scale)
     problem = dataclasses.replace(problem, before=_window("paged_attention", local_window_size, problem)[0])
-    return _paged_attention(problem, bool(return_residual), query, key_pages, value_pages, page_table, lengths)
+    return attend_to_pages(problem, bool(return_residual), query, key_pages, value_pages, page_table, lengths)
 
 
 def _check_operands(op: str, **operands: Any) -> None:
@@ -143,89 +137,3 @@ def _window(op: str, window: Any, problem: Problem) -> tuple[int | None, int | N
     longest = max(problem.queries, problem.keys)
     before, after = (None if side >= longest else max(int(side), -longest) for side in sides)
     return before, after
-
-
-def _shaped_like(query: jax.Array, results: Any, with_lse: bool) -> Any:
-    out = results[0].reshape(query.shape)
-    return (out, results[1].reshape(query.shape[:-1])) if with_lse else out
-
-
-def _is_empty(problem: Problem) -> bool:
-    return 0 in (problem.batch, problem.queries, problem.heads, problem.keys)
-
-
-def _nothing_seen(problem: Problem) -> list[jax.Array]:
-    return [jnp.full(x.shape, fill, x.dtype) for x, fill in zip(problem.results, (0, -np.inf), strict=True)]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _attention(problem: Problem, with_lse: bool, q: Any, k: Any, v: Any, lengths: Any) -> Any:
-    if _is_empty(problem):
-        return _shaped_like(q, _nothing_seen(problem), with_lse)
-    operands = (x.reshape(problem.batch, *x.shape[-3:]) for x in (q, k, v))
-    # Only a query whose position does not matter can be moved to another device.
-    s = "s" if problem.before is None and problem.after is None and lengths[0] is None else "_"
-    on_shards = mgpu.partitioned(
-        lambda q, k, *rest: _differentiable(_for_shards(problem, q, k), with_lse, q, k, *rest),
-        f"b {s} h _, b _ h _, b _ h _, b -> b {s} h _, b {s} h",
-    )
-    return _shaped_like(q, on_shards(*operands, jax.tree.map(as_i32, lengths)), with_lse)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _paged_attention(problem: Problem, with_lse: bool, q: Any, k: Any, v: Any, table: Any, lengths: Any) -> Any:
-    if _is_empty(problem):
-        return _shaped_like(q, _nothing_seen(problem), with_lse)
-    operands = q.reshape(problem.results[0].shape), k, v, (None, as_i32(lengths)), as_i32(table)
-
-    @mgpu.partitioned(rule="b _ h _, _ _ h _, _ _ h _, b, b _ -> b _ h _, b _ h")
-    def on_shards(q: Any, k: Any, *rest: Any) -> Any:
-        own = _for_shards(problem, q, k)
-        return decode(own, choose_decoding_config(own), q, k, *rest)
-
-    return _shaped_like(q, on_shards(*operands), with_lse)
-
-
-def _for_shards(problem: Problem, q: Any, k: Any) -> Problem:
-    return dataclasses.replace(problem, batch=q.shape[0], queries=q.shape[1], heads=q.shape[2], kv_heads=k.shape[2])
-
-
-def _has_few_queries(problem: Problem) -> bool:
-    """Returns whether tiles of one head's queries would be mostly empty, or leave most of the GPU idle."""
-    tiles = problem.batch * problem.heads * mgpu.ceil_div(problem.queries, 128)
-    is_long = problem.after is None and problem.keys >= 16 * max(problem.queries, 128)
-    return problem.queries <= 32 or (is_long and 4 * tiles <= mgpu.current_target().multiprocessors)
-
-
-def _forward(problem: Problem, *operands: Any) -> Any:
-    features = mgpu.current_target().features
-    if _has_few_queries(problem) or not features & {"wgmma", "tcgen05"}:
-        return decode(problem, choose_decoding_config(problem), *operands)
-    if "tcgen05" in features:
-        return blackwell_forward(problem, operands)(*operands)
-    return hopper_forward(problem, choose_forward_config(problem), operands)(*operands)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(problem: Problem, with_lse: bool, *operands: Any) -> Any:
-    return _forward(problem, *operands)
-
-
-def _forward_and_saved(problem: Problem, with_lse: bool, *operands: Any) -> Any:
-    if "wgmma" not in (target := mgpu.current_target()).features:
-        raise NotImplementedError(
-            f"attention's gradient has a kernel for Hopper (sm_90a) only, and the target is {target.name}. "
-            "Train with jax.nn.dot_product_attention on this GPU."
-        )
-    results = _forward(problem, *operands)
-    return results, (*operands, *results)
-
-
-def _backward(problem: Problem, with_lse: bool, saved: Any, cotangents: Any) -> Any:
-    d_out, d_lse = cotangents
-    return *attention_gradients(
-        problem, choose_backward_config(problem), saved, d_out, d_lse if with_lse else None
-    ), None
-
-
-_differentiable.defvjp(_forward_and_saved, _backward)

@@ -13,9 +13,7 @@ from mgpu.layouts import Axis, Digit, Layout, coalesced_layout
 from mgpu.ops.flash.problem import LOG2_E, Problem
 from mgpu.ops.flash.tiles import load_rows, store_rows
 from mgpu.ops.fragments import zeros
-from mgpu.ops.warpgroups import WGMMA_ROWS
-
-_BLOCK = (mgpu.WARPGROUP_SIZE, 1, 1)
+from mgpu.ops.warpgroups import WGMMA_ROWS, block_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +79,7 @@ class QueryBlocks:
 
     def _launch(self, body: Any, operands: Any, results: Any, scratch: Any = ()) -> Any:
         grid = (math.prod(self.grid), 1, 1)
-        return mgpu.as_gpu_kernel(body, grid, _BLOCK, operands, results, scratch)(*operands)
+        return mgpu.as_gpu_kernel(body, grid, block_of(1), operands, results, scratch)(*operands)
 
     def prepare(self, out: Any, lse: Any, d_out: Any, d_lse: Any) -> Any:
         """Returns the statistics, and sums of zero. `d_lse` may be None."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import mgpu
 from mgpu import FragmentedArray, WGMMAAccumulator
 from mgpu.ops.flash.backward_arrays import QueryBlocks
-from mgpu.ops.flash.problem import Band
+from mgpu.ops.flash.band import Band
 from mgpu.ops.flash.tiles import part_of, start_product, store_rows, transposed
 from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS, warp_in_group
 

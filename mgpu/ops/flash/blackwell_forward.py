@@ -13,10 +13,11 @@ import numpy as np
 import mgpu
 from mgpu import tcgen05
 from mgpu.ops.flash.online_softmax import SLACK, OnlineSoftmax, any_in_warp
+from mgpu.ops.flash.order import TileOrder
 from mgpu.ops.flash.problem import Problem
-from mgpu.ops.flash.tiles import TileOrder, load_tile, shared_tile, store_rows, transposed
+from mgpu.ops.flash.tiles import load_tile, shared_tile, store_rows, transposed
 from mgpu.ops.fragments import along_rows
-from mgpu.ops.warpgroups import split_roles, warp_in_group
+from mgpu.ops.warpgroups import block_of, split_roles, warp_in_group
 
 _ROWS = 128
 _STAGES = 2
@@ -115,5 +116,5 @@ def blackwell_forward(problem: Problem, operands: Any) -> Callable[..., Any]:
         *(mgpu.TMEM((_ROWS, consumers * columns), np.float32) for columns in (block_keys, size)),
         *2 * [mgpu.Barrier(1, consumers)],
     )
-    block = ((consumers + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
+    block = block_of(consumers + 1)
     return mgpu.as_gpu_kernel(attention, (order.count, 1, 1), block, operands, problem.results, scratch)

@@ -13,17 +13,18 @@ import numpy as np
 import mgpu
 from mgpu import FragmentedArray
 from mgpu.layouts import coalesced_layout
-from mgpu.ops.flash.online_softmax import NO_PEAK, OnlineSoftmax
-from mgpu.ops.flash.problem import Band, Problem, positions
+from mgpu.ops.flash.band import Band, positions
+from mgpu.ops.flash.cache import Cache
+from mgpu.ops.flash.merging import merge
+from mgpu.ops.flash.online_softmax import OnlineSoftmax
+from mgpu.ops.flash.problem import Problem
 from mgpu.ops.flash.tiles import shared_tile
 from mgpu.ops.fragments import along_rows, row_numbers, zeros
-from mgpu.ops.warpgroups import SWIZZLE, WARP_ROWS
+from mgpu.ops.warpgroups import SWIZZLE, WARP_ROWS, block_of
 
-_BLOCK = (mgpu.WARPGROUP_SIZE, 1, 1)
 _STAGES = 2
 _BUFFER_BYTES, _SCRATCH_BYTES = 64 << 10, 9 << 10
 _LEAST_STEPS_IN_A_SPLIT, _MOST_SPLITS = 4, 256
-_MERGED_COLUMNS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,36 +52,6 @@ def choose_decoding_config(problem: Problem) -> DecodingConfig:
     return DecodingConfig(rows, block_keys, min(n for n in filled if filled[n] >= 0.85 * max(filled.values())))
 
 
-class _Cache:
-    """One head of one example's keys and values: a run of rows, or pages that a table lists."""
-
-    def __init__(self, arrays: Any, table: Any, example: Any, head: Any, length: Any) -> None:
-        self._table, self._example, self._length = table, example, length
-        self._pages, self._page_size = arrays[0].type.shape[:2]
-        self._arrays = [mgpu.memref_slice(mgpu.memref_fold(x, 0, 2), (slice(None), head)) for x in arrays]
-        self.met_bad_page = mgpu.Variable(0)
-
-    def _page_of(self, position: Any, _: Any) -> Any:
-        entry = mgpu.minimum(position // self._page_size, self._table.type.shape[1] - 1)
-        page = mgpu.memref_load(self._table, (self._example, entry))
-        is_bad = (page < 0) | (page >= self._pages)
-        self.met_bad_page.set(self.met_bad_page.get() | (is_bad & (position < self._length)))
-        return mgpu.select(is_bad, 0, page)
-
-    def load(self, first: Any, tiles: Any) -> None:
-        """Starts copying keys and values from `first` on. Unused slots are not read, so they may hold anything."""
-        _, runs, count, width = tiles[0].type.shape
-        layout = coalesced_layout((count, runs * width), 16)
-        position = row_numbers(count, layout) + first
-        if self._table is None:
-            rows = position + self._example * self._page_size
-        else:
-            pages = position.foreach(self._page_of, create_array=True, is_signed=True)
-            rows = pages * self._page_size + position % self._page_size
-        for array, tile in zip(self._arrays, tiles, strict=True):
-            mgpu.cp_async(array, tile, swizzle=SWIZZLE, layout=layout, rows=rows, mask=position < self._length)
-
-
 def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, lengths: Any, table: Any = None) -> Any:
     """Returns `problem.results`. With a page table, k and v are pages, and the queries are each sequence's last."""
     size, group, block_keys = problem.head_size, problem.group, config.block_keys
@@ -100,7 +71,7 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
         first, count = band.blocks(tile * config.rows // group, tile_queries, block_keys)
         share = mgpu.ceil_div(count, config.splits)
         first, count = first + split * share, mgpu.minimum(share, count - split * share)
-        source = _Cache(cache, table, example, kv_head, band.columns)
+        source = Cache(cache, table, example, kv_head, band.columns)
 
         def own_rows(array: Any, layout: Any) -> tuple[Any, dict[str, Any]]:
             packed = row_numbers(config.rows, layout) + tile * config.rows
@@ -153,31 +124,5 @@ def decode(problem: Problem, config: DecodingConfig, q: Any, k: Any, v: Any, len
         jax.ShapeDtypeStruct((config.rows, 64), problem.dtype),
     )
     operands, grid = (q, (k, v), lengths, table), (problem.batch * config.splits * tiles * problem.kv_heads, 1, 1)
-    outs, lses = mgpu.as_gpu_kernel(attention_decoding, grid, _BLOCK, operands, tuple(parts), scratch)(*operands)
-    return _merge(problem, outs, lses) if is_split else (outs[0], lses[0])
-
-
-def _merge(problem: Problem, outs: jax.Array, lses: jax.Array) -> Any:
-    """Weighs each split's output by a softmax of the splits' log-sum-exps."""
-    splits, parts = len(outs), problem.head_size // _MERGED_COLUMNS
-    shape = (mgpu.ceil_div(splits, 16) * 16, _MERGED_COLUMNS)
-    layout = coalesced_layout(shape, 32)
-
-    def merge_splits(ctx: mgpu.LaunchContext, outs: Any, lses: Any, out: Any, lse: Any, scratch: Any) -> None:
-        row, part = divmod(mgpu.block_idx(), parts)
-        columns, numbers = mgpu.ds(part * _MERGED_COLUMNS, _MERGED_COLUMNS), row_numbers(shape[0], layout)
-        where: dict[str, Any] = {"rows": numbers, "mask": numbers < splits}
-        outs = mgpu.memref_slice(mgpu.memref_fold(outs, 1, 3), (slice(None), row, columns))
-        lses = mgpu.memref_slice(mgpu.memref_fold(lses, 1, 3), (slice(None), row))
-        values = FragmentedArray.load_untiled(outs, layout=layout, **where)
-        logits = FragmentedArray.load_untiled(lses, layout=numbers.layout, fill=-np.inf, **where)
-        peak = logits.reduce("max", 0, scratch).max(NO_PEAK)
-        weights = (logits - peak).exp(approx=True)
-        total = weights.reduce("add", 0, scratch)
-        mean = (values * along_rows(weights, values)).reduce("add", 0, scratch) * (total == 0).select(0.0, 1 / total)
-        mean.astype(problem.dtype).store_untiled(mgpu.memref_slice(mgpu.memref_fold(out, 0, 3), (row, columns)))
-        (peak + total.log()).store_untiled(mgpu.memref_slice(mgpu.memref_fold(lse, 0, 3), row), mask=part == 0)
-
-    grid = (problem.batch * problem.queries * problem.heads * parts, 1, 1)
-    scratch = jax.ShapeDtypeStruct((4, _MERGED_COLUMNS), np.float32)
-    return mgpu.as_gpu_kernel(merge_splits, grid, _BLOCK, (outs, lses), problem.results, scratch)(outs, lses)
+    outs, lses = mgpu.as_gpu_kernel(attention_decoding, grid, block_of(1), operands, tuple(parts), scratch)(*operands)
+    return merge(problem, outs, lses) if is_split else (outs[0], lses[0])

@@ -16,9 +16,10 @@ import mgpu
 from mgpu.ops.flash import backward_schedules
 from mgpu.ops.flash.backward_arrays import QueryBlocks
 from mgpu.ops.flash.backward_block import CONSUMERS, Block, Scratch
+from mgpu.ops.flash.order import TileOrder
 from mgpu.ops.flash.problem import Problem
-from mgpu.ops.flash.tiles import TileOrder, load_tile, shared_tile
-from mgpu.ops.warpgroups import WARP_ROWS, WGMMA_ROWS, split_roles, warp_in_group
+from mgpu.ops.flash.tiles import load_tile, shared_tile
+from mgpu.ops.warpgroups import WARP_ROWS, WGMMA_ROWS, block_of, split_roles, warp_in_group
 
 _REGISTERS = (24, 240)
 _STAGES = 2
@@ -93,7 +94,7 @@ def hopper_backward(problem: Problem, config: BackwardConfig, operands: Any) -> 
 
         split_roles(mgpu.warpgroup_idx() == CONSUMERS, produce, consume, _REGISTERS)
 
-    grid, threads = (order.count, 1, 1), ((CONSUMERS + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
+    grid, threads = (order.count, 1, 1), block_of(CONSUMERS + 1)
     results, scratch = tuple(operands[1:3]), _scratch(blocks, block_keys, config)
     return mgpu.as_gpu_kernel(attention_backward, grid, threads, operands, results, scratch, inout_shape=blocks.sums)
 

@@ -13,10 +13,11 @@ import numpy as np
 import mgpu
 from mgpu import FragmentedArray, WGMMAAccumulator
 from mgpu.ops.flash.online_softmax import OnlineSoftmax
+from mgpu.ops.flash.order import TileOrder
 from mgpu.ops.flash.problem import Problem
-from mgpu.ops.flash.tiles import TileOrder, load_tile, part_of, shared_tile, start_product, store_rows, transposed
+from mgpu.ops.flash.tiles import load_tile, part_of, shared_tile, start_product, store_rows, transposed
 from mgpu.ops.fragments import along_rows
-from mgpu.ops.warpgroups import WGMMA_ROWS, split_roles, warp_in_group
+from mgpu.ops.warpgroups import WGMMA_ROWS, block_of, split_roles, warp_in_group
 
 # Registers for the producer's and each consumer's threads, by the number of consumers.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
@@ -156,5 +157,5 @@ def hopper_forward(problem: Problem, config: ForwardConfig, operands: Any) -> Ca
     queries, keys = (shared_tile(rows, problem.head_size, problem.dtype) for rows in (block_queries, block_keys))
     key_ring = mgpu.Ring(keys, _STAGES, consumers=config.consumers)
     rings = _Rings(mgpu.Ring(queries, config.query_stages, consumers=config.consumers), key_ring, key_ring)
-    grid, block = (workers, 1, 1), ((config.consumers + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
+    grid, block = (workers, 1, 1), block_of(config.consumers + 1)
     return mgpu.as_gpu_kernel(attention, grid, block, operands, problem.results, rings)

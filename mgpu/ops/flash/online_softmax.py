@@ -10,7 +10,7 @@ import numpy as np
 
 import mgpu
 from mgpu import FragmentedArray
-from mgpu.ops.flash.problem import strips
+from mgpu.ops.flash.band import strips
 from mgpu.ops.fragments import along_rows, zeros
 
 # Finite, so that a row which has seen only -inf needs no case of its own.

@@ -1,9 +1,8 @@
-"""`matmul`: checks its arguments, brings them into the kernels' form, and says how to differentiate it."""
+"""`matmul`: checks its arguments, and says how they may be sharded."""
 
 import dataclasses
 import functools
-import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +10,11 @@ import numpy as np
 
 import mgpu
 from mgpu.ops.gemm.arguments import check_arrays, check_depths, options_of
-from mgpu.ops.gemm.copies import along_k
+from mgpu.ops.gemm.dense import F32, differentiable, multiply
 from mgpu.ops.gemm.problem import SCALE_BLOCK
-from mgpu.ops.gemm.product import Options, block_scaled_product, dense_product
+from mgpu.ops.gemm.product import Options
 from mgpu.ops.gemm.sharding import depth_name, on_shards
-from mgpu.ops.gemm.tuning import MatmulConfig, Pinned, Survey
-
-_F32 = np.dtype(np.float32)
-# Below this many multiplications, one more launch costs more than any copy saves.
-_SMALL_PRODUCT = 512**3
+from mgpu.ops.gemm.tuning import MatmulConfig, Pinned, SurveyedError, survey
 
 
 def matmul(
@@ -49,7 +44,7 @@ def matmul(
     """
     check_arrays("matmul", a, b)
     options = options_of("matmul", a, b, precision, out_dtype)
-    if not isinstance(config, (MatmulConfig, Survey, type(None))):
+    if not (isinstance(config, MatmulConfig) or config is None or config is survey):
         raise TypeError(f"matmul's config must be an mgpu.ops.MatmulConfig, as matmul_configs lists, got {config!r}.")
     options = dataclasses.replace(options, choose=Pinned(config) if isinstance(config, MatmulConfig) else config)
     if (a.ndim == 1 and transpose_a) or (b.ndim == 1 and transpose_b):
@@ -66,7 +61,7 @@ def matmul(
     matrices = jnp.atleast_2d(a), jnp.atleast_2d(b)
     scales = [_checked_scale(*group) for group in zip("ab", (a_scale, b_scale), matrices, k_major, strict=True)]
     if out_dtype is None and options.out_dtype == np.int32 and (a_scale is not None or b_scale is not None):
-        options = dataclasses.replace(options, out_dtype=_F32)
+        options = dataclasses.replace(options, out_dtype=F32)
     pairs = list(zip(matrices, scales, strict=True))
     result = on_shards(_of_pairs, _sharding_rule(pairs, k_major, options))(*pairs, k_major=k_major, options=options)
     return result.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
@@ -77,10 +72,12 @@ def matmul_configs(a: Any, b: Any, **options: Any) -> list[MatmulConfig]:
 
     The rest are in the cost model's order. Arrays may be ShapeDtypeStructs. An empty product has none.
     """
-    survey: Any = Survey()
     scales = {name: options.pop(name) for name in ("a_scale", "b_scale") if name in options}
-    jax.eval_shape(functools.partial(matmul, **options, config=survey), a, b, **scales)
-    return list(survey.seen)
+    try:
+        jax.eval_shape(functools.partial(matmul, **options, config=cast(Any, survey)), a, b, **scales)
+    except SurveyedError as surveyed:
+        return surveyed.choices
+    return []
 
 
 def _sharding_rule(pairs: list[Any], k_major: tuple[bool, bool], options: Options) -> str:
@@ -97,8 +94,8 @@ def _sharding_rule(pairs: list[Any], k_major: tuple[bool, bool], options: Option
 def _of_pairs(*pairs: Any, k_major: tuple[bool, bool], options: Options) -> jax.Array:
     (a, a_scale), (b, b_scale) = pairs
     if a_scale is None and b_scale is None:
-        return _differentiable(a, b, k_major, options)
-    return _multiply(a, b, k_major, options, a_scale, b_scale)
+        return differentiable(a, b, k_major, options)
+    return multiply(a, b, k_major, options, a_scale, b_scale)
 
 
 def _checked_scale(name: str, scale: Any, x: jax.Array, is_k_major: bool) -> jax.Array | None:
@@ -117,82 +114,3 @@ def _checked_scale(name: str, scale: Any, x: jax.Array, is_k_major: bool) -> jax
         options = ", ".join(" or ".join(map(str, sorted(sizes))) for sizes in allowed)
         raise TypeError(f"For {name} of shape {x.shape}, {name}_scale must have shape ({options}), got {scale.shape}.")
     return scale.reshape(shape)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _multiply(
-    a: jax.Array, b: jax.Array, k_major: tuple[bool, bool], options: Options, *scales: jax.Array | None
-) -> jax.Array:
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    (m, k), (n, _) = (x.shape[-2:][:: 1 if along else -1] for x, along in zip((a, b), k_major, strict=True))
-    work = math.prod((*batch, m, n, k))
-    if work == 0:
-        return jnp.zeros((*batch, m, n), options.out_dtype)
-    # The caller of `fuse` was promised one kernel, into which a reshape would keep the neighbours from moving.
-    is_free = not mgpu.is_fusing()
-    if is_free and a.ndim > 2 and b.ndim == 2 and k_major[0] and not scales:
-        return _multiply(a.reshape(-1, k), b, k_major, options).reshape(*batch, m, n)
-
-    @mgpu.fuse
-    def product(a: jax.Array, b: jax.Array, *scales: jax.Array | None) -> jax.Array:
-        rereads = [work // x.size // 128 if is_free and work > _SMALL_PRODUCT else 0 for x in (a, b)]
-        operands = [_with_batch(along_k(*group), batch) for group in zip((a, b), k_major, rereads, strict=True)]
-        if not scales:
-            return dense_product(*operands, options=options)
-        turned = [x if x is None or not along else x.mT for x, along in zip(scales, k_major, strict=True)]
-        return _scaled(operands, [x if x is None else x.astype(_F32) for x in turned], options)
-
-    return product(a, b, *scales)
-
-
-def _with_batch(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
-    return jnp.broadcast_to(x, (*batch, *x.shape[-2:]))
-
-
-def _scaled(operands: list[jax.Array], scales: list[Any], options: Options) -> jax.Array:
-    """Takes scales as `(..., blocks along K, count)`. Those that a whole row or column shares become the epilogue."""
-    (*batch, _, k), sizes = operands[0].shape, [x.shape[-2] for x in operands]
-    by_block = [
-        x is not None and (x.shape[-2] > 1 or x.shape[-1] not in (1, n)) for x, n in zip(scales, sizes, strict=True)
-    ]
-    factors = [x if side else x.mT for side, x in enumerate(scales) if x is not None and not by_block[side]]
-    wide = dataclasses.replace(options, out_dtype=_F32) if factors else options
-    if any(by_block):
-        shape = (*batch, mgpu.ceil_div(k, SCALE_BLOCK))
-        blocks = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x, used in zip(scales, by_block, strict=True) if used]
-        result = block_scaled_product(*operands, *blocks, options=wide, scaled=tuple(by_block))
-    else:
-        result = dense_product(*operands, options=wide)
-    return functools.reduce(jnp.multiply, factors, result).astype(options.out_dtype)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _differentiable(a: jax.Array, b: jax.Array, k_major: tuple[bool, bool], options: Options) -> jax.Array:
-    return _multiply(a, b, k_major, options)
-
-
-def _forward(a: jax.Array, b: jax.Array, k_major: tuple[bool, bool], options: Options) -> Any:
-    return _differentiable(a, b, k_major, options), (a, b)
-
-
-def _backward(k_major: tuple[bool, bool], options: Options, operands: Any, cotangent: jax.Array) -> Any:
-    def gradient(side: int) -> jax.Array:
-        x, other, is_k_major = operands[side], operands[1 - side], k_major[side]
-        # The tensor cores take one type. fp8's range is too small for a cotangent.
-        dtype = jnp.bfloat16 if x.dtype.itemsize == 1 else x.dtype
-        factors = [(cotangent.astype(dtype), side == 0), (other.astype(dtype), not k_major[1 - side])]
-        (left, left_major), (right, right_major) = factors if is_k_major else factors[::-1]
-        if x.ndim == 2 < left.ndim == right.ndim and not (left_major or right_major):
-            # The sum over the batch is more of the same contraction.
-            left, right = (y.reshape(-1, y.shape[-1]) for y in (left, right))
-        is_summed = np.broadcast_shapes(left.shape[:-2], right.shape[:-2]) != x.shape[:-2]
-        wanted = dataclasses.replace(options, out_dtype=_F32 if is_summed else np.dtype(dtype), choose=None)
-        result = _differentiable(left, right, (left_major, right_major), wanted)
-        shape = (1,) * (result.ndim - x.ndim) + x.shape
-        axes = [axis for axis, size in enumerate(shape) if size != result.shape[axis]]
-        return (result.sum(axes) if axes else result).reshape(x.shape).astype(x.dtype)
-
-    return gradient(0), gradient(1)
-
-
-_differentiable.defvjp(_forward, _backward)

@@ -15,13 +15,14 @@ from mgpu import tcgen05
 from mgpu.ops.fragments import zeros
 from mgpu.ops.gemm.blackwell_loader import BlackwellLoader
 from mgpu.ops.gemm.block_scales import add_scaled
+from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.job import Job
 from mgpu.ops.gemm.mainloop import accumulator_dtype
-from mgpu.ops.gemm.problem import BARRIER_BYTES, Config, Problem, size_in_bytes
+from mgpu.ops.gemm.problem import BARRIER_BYTES, Problem, size_in_bytes
 from mgpu.ops.gemm.scales import BLOCK_ROWS, scales_per_step
 from mgpu.ops.gemm.scheduler import Tile
 from mgpu.ops.gemm.writer import Place, Writer, staging_scratch
-from mgpu.ops.warpgroups import SWIZZLE, WARPS
+from mgpu.ops.warpgroups import SWIZZLE, WARPS, block_of
 
 TILE_M = 128
 _ACCUMULATORS = 2
@@ -167,5 +168,5 @@ def blackwell_matmul(job: Job, config: Config) -> Any:
         mgpu.Barrier(1, _ACCUMULATORS),
         mgpu.ClusterBarrier(("x",), arrival_count=WARPS, num_barriers=_ACCUMULATORS, leader_tracked=True),
     )
-    block = (warpgroups * mgpu.WARPGROUP_SIZE, 1, 1)
+    block = block_of(warpgroups)
     return job.fusion.launch(matmul, config.grid, block, scratch, cluster=config.cluster_shape)

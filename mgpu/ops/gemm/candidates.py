@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import mgpu
+from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.loader import STAGING_WARPGROUPS
-from mgpu.ops.gemm.problem import BARRIER_BYTES, Config, Deferral, Problem, size_in_bytes
+from mgpu.ops.gemm.problem import BARRIER_BYTES, Deferral, Problem, size_in_bytes
 from mgpu.ops.gemm.writer import staging_scratch
 from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 

@@ -8,7 +8,8 @@ import jax
 
 import mgpu
 from mgpu.ops.gemm.loader import staging_layout
-from mgpu.ops.warpgroups import SWIZZLE
+from mgpu.ops.gemm.scheduler import unravel
+from mgpu.ops.warpgroups import SWIZZLE, block_of
 
 _ROWS = 128
 _ROW_UNIT_BYTES = 16
@@ -21,14 +22,11 @@ def launch_by_tiles(fusion: mgpu.Fusion, compute: Callable[[Any, Any, Any], mgpu
     counts = (*batch, mgpu.ceil_div(rows, shape[0]), mgpu.ceil_div(columns, shape[1]))
 
     def copy_tiles(ctx: mgpu.LaunchContext, _: Any) -> None:
-        number = mgpu.block_idx()
-        corner: list[Any] = []
-        for count, size in zip(counts[::-1], (*shape[::-1], *(1 for _ in batch)), strict=True):
-            number, position = divmod(number, count)
-            corner.insert(0, position * size)
+        *matrix, row, column = unravel(mgpu.block_idx(), counts)
+        corner = (*matrix, row * shape[0], column * shape[1])
         fusion.result.store(compute(corner, shape, staging_layout(*shape)), corner)
 
-    return fusion.launch(copy_tiles, (math.prod(counts), 1, 1), (mgpu.WARPGROUP_SIZE, 1, 1), ())
+    return fusion.launch(copy_tiles, (math.prod(counts), 1, 1), block_of(1), ())
 
 
 def _padded_shape(x: Any) -> jax.ShapeDtypeStruct:

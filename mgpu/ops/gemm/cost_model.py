@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import mgpu
 from mgpu.ops.gemm.candidates import LARGEST_SPLIT_TILE, candidates, resident_clusters
-from mgpu.ops.gemm.problem import Config, Problem, Route
+from mgpu.ops.gemm.config import Config
+from mgpu.ops.gemm.problem import Problem, Route
 from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 
 
@@ -44,6 +46,11 @@ class Costs:
 _H200 = Costs()
 
 
+def side_by_side(cycles: Sequence[float], overlap: float) -> float:
+    """Returns the time of resources that work at once: a norm of theirs, which is a little over the longest."""
+    return float(sum(each**overlap for each in cycles) ** (1 / overlap))
+
+
 def _rows(problem: Problem, config: Config, side: int) -> tuple[int, int]:
     """Returns the rows of one operand's tile, and how many of them the operand can fill."""
     size, whole = ((config.tile_m, problem.m), (config.tile_n, problem.n * problem.products))[side]
@@ -62,7 +69,7 @@ def _fetching(problem: Problem, config: Config, side: int, costs: Costs) -> floa
     (size, present), route = _rows(problem, config, side), problem.routes[side]
     if route is Route.STAGED:
         return size * costs.missing_row
-    is_trimmed = side == 0 and route is Route.K_MAJOR and config.consumers == 1
+    is_trimmed = side == 0 and config.trims_a(problem)
     alignment = problem.alignments[side]
     row = costs.fetched_row if alignment == SWIZZLE else costs.straddling_row if alignment > 16 else costs.unaligned_row
     cycles = _requests(problem, config, side) * row + (0 if is_trimmed else size - present) * costs.missing_row
@@ -92,7 +99,7 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
         costs.latency / config.stages,
         (size > 1) * costs.handshake,
     )
-    step = sum(cycles**costs.overlap for cycles in busy) ** (1 / costs.overlap)
+    step = side_by_side(busy, costs.overlap)
     if problem.has_epilogue and config.registers > (96 if config.overlap_stores else 128):
         # The few registers left have no room for a second set of rows, or for the masks of a ragged edge.
         step *= costs.spilling if config.rows_per_consumer > WGMMA_ROWS or problem.n * problem.products % n else 1

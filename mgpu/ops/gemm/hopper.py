@@ -9,15 +9,16 @@ from typing import Any
 
 import mgpu
 from mgpu.ops.fragments import zeros
+from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.job import Job
 from mgpu.ops.gemm.loader import Loader
 from mgpu.ops.gemm.mainloop import Mainloop
-from mgpu.ops.gemm.problem import Config, Deferral
+from mgpu.ops.gemm.problem import Deferral
 from mgpu.ops.gemm.promoting_mainloop import PromotingMainloop
 from mgpu.ops.gemm.scheduler import Tile
 from mgpu.ops.gemm.split_sum import SplitSum
 from mgpu.ops.gemm.writer import Place, Writer, staging_scratch
-from mgpu.ops.warpgroups import split_roles
+from mgpu.ops.warpgroups import block_of, split_roles
 
 # For the producer's and each consumer's threads, by the number of consumers. One has enough as it is.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
@@ -27,7 +28,7 @@ def hopper_matmul(job: Job, config: Config) -> Any:
     """Launches the kernel."""
     problem, scheduler = job.problem, job.scheduler(job.problem, config)
     a, b = job.feeds(config.tile_m, config.tile_n)
-    loader = Loader(a.trimmed() if config.consumers == 1 else a, b)
+    loader = Loader(a.trimmed() if config.trims_a(problem) else a, b)
     # Warpgroups that stage operands have no registers to spare.
     registers = None if problem.is_staged else _REGISTERS.get(config.consumers)
 
@@ -51,7 +52,7 @@ def hopper_matmul(job: Job, config: Config) -> Any:
 
     ring = loader.ring(config.stages, consumers=config.consumers, collective_dims=("x", "y"))
     scratch = ring, staging_scratch(config.consumers), _split_sum(job, config).scratch() if config.splits > 1 else None
-    block = ((config.consumers + loader.warpgroups) * mgpu.WARPGROUP_SIZE, 1, 1)
+    block = block_of(config.consumers + loader.warpgroups)
     return job.fusion.launch(matmul, config.grid, block, scratch, cluster=config.cluster_shape)
 
 

@@ -45,9 +45,9 @@ class Feed:
         return math.gcd(self.rows // len(self.sources), self.depth)
 
     def trimmed(self) -> "Feed":
-        """Returns a feed that copies no more rows than there are. TMA is slow to fill rows past the edge with zeros."""
+        """Returns a feed that copies no more rows than there are."""
         rows = mgpu.ceil_div(self.sources[0].shape[-2], 8) * 8
-        return dataclasses.replace(self, used_rows=rows) if self.route is Route.K_MAJOR and rows < self.rows else self
+        return dataclasses.replace(self, used_rows=rows) if rows < self.rows else self
 
     def clear_unused_rows(self, stages: Any) -> None:
         """Zeroes, in every stage, what a trimmed feed leaves alone."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import mgpu
+from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.loader import Loader
-from mgpu.ops.gemm.problem import Config
 from mgpu.ops.gemm.scheduler import Tile
 
 _Work = Sequence[Callable[[], None]]

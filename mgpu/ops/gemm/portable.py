@@ -3,18 +3,18 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import mgpu
-from mgpu.layouts import Axis, Digit, Layout
 from mgpu.ops.gemm.block_scales import add_scaled
+from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.job import Job
-from mgpu.ops.gemm.loader import staging_layout
-from mgpu.ops.gemm.problem import Config, Problem
+from mgpu.ops.gemm.portable_loader import Pipeline, PortableFeed
+from mgpu.ops.gemm.problem import Problem
 from mgpu.ops.gemm.scheduler import Tile
+from mgpu.ops.warpgroups import block_of
 
 _SIDES = (128, 64, 32)
 _ACCUMULATOR_BYTES = 64 << 10  # Half of a warpgroup's registers.
@@ -53,100 +53,6 @@ def _filled(config: Config, problem: Problem, target: Any) -> Config:
     return dataclasses.replace(config, stages=max(2, stages), clusters=blocks, band=_BAND)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Feed:
-    """One `(..., rows, K)` operand's way into shared memory, for tiles of `shape`."""
-
-    source: mgpu.Prologue
-    shape: tuple[int, int]
-
-    def _is_aligned_along(self, axis: int) -> bool:
-        return self.source.window is not None and self.source.window.suits_tma(axis)
-
-    @property
-    def is_k_major(self) -> bool:
-        """Whether it is stored with K contiguous. Bytes always are, since ldmatrix cannot transpose them."""
-        return self.source.dtype.itemsize == 1 or not self._is_aligned_along(-2)
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether it is stored as it lies in global memory."""
-        return self._is_aligned_along(-1 if self.is_k_major else -2)
-
-    @property
-    def is_async(self) -> bool:
-        """Whether cp.async can move it. Otherwise it goes through registers."""
-        return self.is_direct and "cp.async" in mgpu.current_target().features
-
-    @property
-    def layout(self) -> mgpu.FragmentedLayout:
-        """A layout whose vectors run along the dimension that is contiguous."""
-        (rows, depth), bits = self.shape, 8 * self.source.dtype.itemsize
-        if self.is_k_major:
-            return mgpu.layouts.coalesced_layout(self.shape, bits) if self.is_direct else staging_layout(rows, depth)
-        vector = 128 // bits
-        down, across = rows // vector, mgpu.WARPGROUP_SIZE * vector // rows
-        along_k = Digit(across, Axis.THREAD, 1), Digit(depth // across, Axis.REGISTER, across)
-        return Layout(
-            self.shape, (Digit(vector, Axis.ELEMENT, depth), Digit(down, Axis.THREAD, vector * depth), *along_k)
-        )
-
-    def copy(self, buffer: mgpu.GemmOperand, corner: Sequence[Any], left: Any) -> None:
-        """Starts one step's copy, with zeros past the edges."""
-        assert self.source.window is not None
-        ref, mask = self.source.window.tile(corner, self.shape, self.layout, (left,))
-        mgpu.cp_async(ref, buffer.with_k_along(1), swizzle=buffer.swizzle, layout=self.layout, mask=mask)
-
-    def read(self, corner: Sequence[Any], left: Any) -> mgpu.FragmentedArray:
-        """Returns one step, in registers."""
-        return self.source.load(corner, self.shape, self.layout, (left,))
-
-
-class _Pipeline:
-    """The loop along K for one tile. Copies run `stages - 1` steps ahead, and loads into registers one."""
-
-    def __init__(self, feeds: Sequence[_Feed], buffers: Sequence[mgpu.GemmOperand], stages: int, tile: Tile) -> None:
-        self._tile, self._stages = tile, stages
-        sides = list(zip(feeds, buffers, (tile.a, *[tile.b] * (len(feeds) - 1)), strict=True))
-        self._copied, self._read = ([x for x in sides if x[0].is_async == is_async] for is_async in (True, False))
-
-    def _at(self, feed: _Feed, corner: Sequence[Any], step: Any) -> tuple[tuple[Any, ...], Any]:
-        k, depth = step * feed.shape[1], self._tile.depth
-        return (*corner[:-1], corner[-1] + k), None if depth is None else depth - k
-
-    def _copy(self, step: Any, stage: Any) -> None:
-        for feed, buffer, corner in self._copied:
-            feed.copy(buffer[stage], *self._at(feed, corner, step))
-
-    def _load(self, step: Any) -> list[mgpu.FragmentedArray]:
-        return [feed.read(*self._at(feed, corner, step)) for feed, _, corner in self._read]
-
-    def _store(self, tiles: Sequence[mgpu.FragmentedArray], stage: Any) -> None:
-        for (_, buffer, _), tile in zip(self._read, tiles, strict=True):
-            tile.store_tiled(buffer[stage].with_k_along(1), buffer.swizzle, optimized=False)
-
-    def run(self, steps: Any, multiply: Any, carry: Any) -> Any:
-        """Runs `carry = multiply(step, stage, carry)` once each step's operands are in that stage."""
-        zero, stages = mgpu.c(0, np.int32), self._stages
-        with mgpu.loop(zero + (stages - 1), unroll=False) as step:
-            self._copy(step, step)
-        self._store(self._load(zero), 0)
-
-        @mgpu.fori(zero + steps, (zero + (stages - 1), zero, carry), unroll=False)
-        def loop(step: Any, state: Any) -> Any:
-            free, stage, carry = state
-            following = mgpu.select(stage == stages - 1, 0, stage + 1)
-            mgpu.await_cp_async((stages - 2) * len(self._copied))
-            self._copy(step + (stages - 1), free)
-            tiles = self._load(step + 1)
-            carry = multiply(step, stage, carry)
-            self._store(tiles, following)
-            return stage, following, carry
-
-        mgpu.await_cp_async()  # The copies past the end wrote zeros.
-        return loop.results[2]
-
-
 def _add_compensated(total: mgpu.FragmentedArray, accumulator: Any) -> mgpu.FragmentedArray:
     """Moves a step's sum into the total. What rounding drops stays in the accumulator, as in Kahan's summation."""
     part = accumulator.value
@@ -160,7 +66,7 @@ def portable_matmul(job: Job, config: Config) -> Any:
     """Launches the product."""
     problem, depth = job.problem, _depth(job.problem)
     shape = (config.tile_m, config.tile_n // problem.products)
-    feeds = [_Feed(job.a, (shape[0], depth)), *(_Feed(b, (shape[1], depth)) for b in job.bs)]
+    feeds = [PortableFeed(job.a, (shape[0], depth)), *(PortableFeed(b, (shape[1], depth)) for b in job.bs)]
     options: Any = {"stages": config.stages, "precision": "highest" if problem.is_exact else None}
     scratch = [
         mgpu.GemmScratch(
@@ -196,7 +102,7 @@ def portable_matmul(job: Job, config: Config) -> Any:
                 accumulator.set(0)
             steps = mgpu.ceil_div(problem.k if tile.depth is None else tile.depth, depth)
             totals = [accumulator.value for accumulator in sums if problem.promotes]
-            totals = _Pipeline(feeds, (a, *bs), config.stages, tile).run(
+            totals = Pipeline(feeds, (a, *bs), config.stages, tile).run(
                 steps, functools.partial(multiply, tile), totals
             )
             products = [x.astype(problem.out_dtype) for x in totals or (accumulator.value for accumulator in sums)]
@@ -204,4 +110,4 @@ def portable_matmul(job: Job, config: Config) -> Any:
 
         job.scheduler(problem, config).for_each_tile(finish)
 
-    return job.fusion.launch(portable_matmul, config.grid, (mgpu.WARPGROUP_SIZE, 1, 1), scratch)
+    return job.fusion.launch(portable_matmul, config.grid, block_of(1), scratch)

@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import mgpu
 from mgpu.ops.gemm.blackwell import blackwell_configs, blackwell_matmul
 from mgpu.ops.gemm.block_scales import BlockScales
+from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.cost_model import hopper_configs
 from mgpu.ops.gemm.hopper import hopper_matmul
 from mgpu.ops.gemm.job import Job
 from mgpu.ops.gemm.portable import portable_configs, portable_matmul
-from mgpu.ops.gemm.problem import Config, Deferral, Problem, Route, alignment, route_of
+from mgpu.ops.gemm.problem import Deferral, Problem, Route, alignment, route_of
 from mgpu.ops.gemm.ragged_scheduler import RaggedDepth, RaggedRows
 
 _KERNELS = {"wgmma": (hopper_configs, hopper_matmul), "tcgen05": (blackwell_configs, blackwell_matmul)}
@@ -30,6 +32,11 @@ class Options:
     is_precise: bool = False
     # Picks among the configurations that fit, in place of the first.
     choose: Callable[[Problem, list[Config]], Config] | None = None
+
+
+def gradient_dtype(dtype: Any) -> np.dtype[Any]:
+    """Returns the one type of both factors of a gradient. fp8's range is too small for a cotangent."""
+    return np.dtype(jnp.bfloat16 if dtype.itemsize == 1 else dtype)
 
 
 def _problem(fusion: mgpu.Fusion, a: mgpu.Prologue, bs: Sequence[mgpu.Prologue], options: Options) -> Problem:

@@ -12,8 +12,9 @@ import numpy as np
 import mgpu
 from mgpu.ops.fragments import joined, zeros
 from mgpu.ops.gemm.block_scales import BlockScales, add_scaled
+from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.loader import Loader
-from mgpu.ops.gemm.problem import SCALE_BLOCK, Config
+from mgpu.ops.gemm.problem import SCALE_BLOCK
 from mgpu.ops.gemm.scheduler import Tile
 from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 

@@ -14,15 +14,14 @@ import numpy as np
 import mgpu
 from mgpu.ops.fragments import zeros
 from mgpu.ops.gemm.split_sum import SplitSum
-from mgpu.ops.warpgroups import SWIZZLE, WARPS, WGMMA_ROWS
+from mgpu.ops.gemm.widening import as_rows, widened
+from mgpu.ops.warpgroups import SWIZZLE, WARPS, block_of
 
 # Keeps the rows of an accumulator's fragments in different banks.
 _ROW_PADDING = 8
 # Of the weights that one warpgroup takes: the words along N, and the depth of one call of wgmma.
 WORDS, CHUNK = 32, 64
 _WORD_LAYOUT = mgpu.TiledLayout(mgpu.Tiling(((WORDS, 8), (8, 8), (2,))), (-5,), (-3, -2), -1)
-# The bits of the power of two in whose last place a type counts integers, and its bits of mantissa.
-_PIVOTS = {"bfloat16": (0x4300, 7), "float16": (0x6400, 10)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,29 +38,6 @@ class QuantizedConfig:
     splits: int = 1
     # Scales each step's sum, where that has fewer elements than its weights.
     scales_sums: bool = False
-
-
-def _widened(words: mgpu.FragmentedArray, field: int, bits: int, dtype: np.dtype[Any]) -> mgpu.FragmentedArray:
-    """Returns one signed field of each word as a float: written into the pivot's mantissa, less the pivot."""
-    (pivot, mantissa), sign = _PIVOTS[dtype.name], 1 << bits - 1
-
-    def masked(mask: int, flip: int) -> mgpu.FragmentedArray:
-        # (words >> shift & mask) ^ flip, on both halves of a register. ptxas does not merge the last two by itself.
-        constants = f"{mask * 0x10001:#x}, {flip * 0x10001:#x}"
-        text = f".reg .b32 field; shr.b32 field, $1, {field * bits}; lop3.b32 $0, field, {constants}, 0x6a;"
-        return mgpu.inline_ptx(text, words, result_types=dtype, pack=2)
-
-    if bits > mantissa:
-        return masked(sign - 1, pivot) - masked(sign, pivot)
-    return masked(2 * sign - 1, pivot | sign) - float(np.uint16(pivot | sign).view(dtype))
-
-
-def _as_rows(fields: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
-    """Stacks an array for each field of the words into wgmma's rows. Every element stays in its thread."""
-    width = fields[0].shape[1]
-    pairs = [[x.reshape((4, 1, 8, width)) for x in fields[first : first + 2]] for first in range(0, len(fields), 2)]
-    tiles = [mgpu.concatenate(pair, 1).reshape((WGMMA_ROWS, width)).to_layout(mgpu.WGMMA_LAYOUT) for pair in pairs]
-    return mgpu.concatenate(tiles, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +129,7 @@ class QuantizedKernel:
         ring = mgpu.Ring(self.slot(), config.stages, consumers=config.across)
         ready = mgpu.CtaBarrier(consumers * mgpu.WARPGROUP_SIZE)
         scratch = ring, self.sums(), ready, split_sum.scratch() if config.splits > 1 else None
-        block = ((consumers + 1) * mgpu.WARPGROUP_SIZE, 1, 1)
+        block = block_of(consumers + 1)
         return fusion.launch(quantized_matmul, self.grid, block, scratch)
 
     def _load(self, ctx: mgpu.LaunchContext, ring: mgpu.RingRef, row: Any, column: Any, first: Any) -> None:
@@ -203,7 +179,7 @@ class QuantizedKernel:
         """Returns one chunk's weights, with a row for each column."""
         source, swizzle = mgpu.memref_slice(words, (slice(None), mgpu.ds(first, CHUNK))), 2 * WORDS * self.config.across
         loaded = mgpu.FragmentedArray.load_untiled(source, layout=_WORD_LAYOUT, swizzle=swizzle, is_signed=False)
-        return _as_rows([_widened(loaded, field, self._bits, self.x.dtype) for field in range(self._fields)])
+        return as_rows([widened(loaded, field, self._bits, self.x.dtype) for field in range(self._fields)])
 
     def _factors(self, scales: Any, groups: list[int], width: int, dtype: Any) -> mgpu.FragmentedArray:
         """Returns the scales of those groups side by side, each `width` wide, with a row for each column."""
@@ -215,7 +191,7 @@ class QuantizedKernel:
             parts = [x[:, field].astype(dtype).broadcast_in_dim((WORDS, width), (0,), _WORD_LAYOUT) for x in rows]
             return mgpu.concatenate(parts, 1)
 
-        return _as_rows([spread(field) for field in range(fields)])
+        return as_rows([spread(field) for field in range(fields)])
 
     def _add_turns(self, own: mgpu.FragmentedArray, parts: Any, ready: Any, turn: Any, place: Any) -> Any:
         """Returns, in the first turn's warpgroups, the sum over all turns."""

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 import mgpu
+from mgpu.ops.gemm.cost_model import side_by_side
 from mgpu.ops.gemm.problem import size_in_bytes
 from mgpu.ops.gemm.quantized import QuantizedConfig, QuantizedKernel
 
@@ -71,7 +72,7 @@ def estimated_cycles(kernel: QuantizedKernel, target: Any, costs: Costs = _H200)
     # The more warpgroups there are, the better one's widening overlaps another's products.
     busy = waves * (longer + (shorter + steps * costs.step) / warpgroups)
     reading = size_in_bytes(kernel.w) * costs.memory_byte
-    both = (busy**costs.overlap + reading**costs.overlap) ** (1 / costs.overlap)
+    both = side_by_side((busy, reading), costs.overlap)
     return float(both + waves * costs.block + (config.splits > 1) * costs.splitting)
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import mgpu
+from mgpu.ops.arguments import as_i32
 from mgpu.ops.gemm.arguments import check_arrays, check_depths, options_of
 from mgpu.ops.gemm.copies import along_k
-from mgpu.ops.gemm.product import Options, ragged_depth_product, ragged_rows_product
+from mgpu.ops.gemm.product import Options, gradient_dtype, ragged_depth_product, ragged_rows_product
 from mgpu.ops.gemm.sharding import depth_name, on_shards
 
 
@@ -35,10 +35,6 @@ def ragged_dot(
     return on_shards(_by_rows, f"_ {k}, _ {k} n, _ -> _ n")(lhs, rhs, group_sizes, is_k_major=False, options=options)
 
 
-def _counts(sizes: jax.Array, rows: int) -> jax.Array:
-    return jnp.minimum(sizes, min(rows, jnp.iinfo(sizes.dtype).max)).astype(np.int32)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _by_rows(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, is_k_major: bool, options: Options) -> jax.Array:
@@ -50,7 +46,7 @@ def _by_rows(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, is_k_major: bool,
     @mgpu.fuse
     def product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
         operands = along_k(lhs, True, rereads[0]), along_k(rhs, is_k_major, rereads[1])
-        return ragged_rows_product(*operands, _counts(sizes, m), options=options)
+        return ragged_rows_product(*operands, as_i32(sizes), options=options)
 
     return product(lhs, rhs, sizes)
 
@@ -61,12 +57,12 @@ def _by_depth(x: jax.Array, y: jax.Array, sizes: jax.Array, options: Options) ->
     """Returns `x[rows].T @ y[rows]` for the rows of each group."""
     if x.size == 0 or y.size == 0 or sizes.size == 0:
         return jnp.zeros((len(sizes), x.shape[1], y.shape[1]), options.out_dtype)
-    product = mgpu.fuse(lambda x, y, sizes: ragged_depth_product(x.T, y.T, _counts(sizes, len(x)), options=options))
+    product = mgpu.fuse(lambda x, y, sizes: ragged_depth_product(x.T, y.T, as_i32(sizes), options=options))
     return product(x, y, sizes)
 
 
 def _for_gradients(options: Options, *arrays: jax.Array) -> tuple[Options, list[jax.Array]]:
-    dtype = np.dtype(jnp.bfloat16 if arrays[0].dtype.itemsize == 1 else arrays[0].dtype)
+    dtype = gradient_dtype(arrays[0].dtype)
     return dataclasses.replace(options, out_dtype=dtype), [x.astype(dtype) for x in arrays]
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mgpu
-from mgpu.ops.gemm.problem import Config, Problem
+from mgpu.ops.gemm.config import Config
+from mgpu.ops.gemm.problem import Problem
 from mgpu.ops.gemm.scheduler import BandScheduler, Tile, along_bands
 
 

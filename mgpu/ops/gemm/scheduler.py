@@ -1,11 +1,12 @@
 """The order in which a persistent grid walks the result's tiles."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import mgpu
-from mgpu.ops.gemm.problem import Config, Problem
+from mgpu.ops.gemm.config import Config
+from mgpu.ops.gemm.problem import Problem
 
 
 class Tile(NamedTuple):
@@ -25,6 +26,15 @@ class Scheduler(Protocol):
 
     def for_each_tile(self, body: Callable[[Tile, Any], Any], carry: Any = None) -> Any:
         """Runs `carry = body(tile, carry)` for each of this block's tiles."""
+
+
+def unravel(number: Any, shape: Sequence[int]) -> list[Any]:
+    """Returns the index of the element of that number, in row-major order."""
+    index: list[Any] = []
+    for size in reversed(shape):
+        number, position = divmod(number, size)
+        index.insert(0, position)
+    return index
 
 
 def along_bands(number: Any, along_m: Any, along_n: int, band_height: int) -> tuple[Any, Any]:
@@ -66,10 +76,7 @@ class BandScheduler:
         problem, config = self.problem, self.config
         along_m, along_n = config.tile_counts(problem)
         matrix, number = divmod(number, along_m * along_n) if problem.batch else (0, number)
-        batch: tuple[Any, ...] = ()
-        for size in reversed(problem.batch):
-            matrix, position = divmod(matrix, size)
-            batch = (position, *batch)
+        batch = unravel(matrix, problem.batch)
         row, column = along_bands(number, along_m, along_n, config.band)
         _, split, place = config.position()
         row = (row * config.cluster[0] + place) * config.tile_m

@@ -1,9 +1,10 @@
 """The part of a configuration that a caller may choose, in place of the cost model."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from mgpu.ops.gemm.problem import Config, Problem
+from mgpu.ops.gemm.config import Config
+from mgpu.ops.gemm.problem import Problem
 
 
 class MatmulConfig(NamedTuple):
@@ -37,12 +38,14 @@ class Pinned:
         )
 
 
-@dataclasses.dataclass(eq=False)
-class Survey:
-    """Picks as usual, and notes what it could have picked."""
+class SurveyedError(Exception):
+    """Carries the configurations out of a trace, whose kernel then need not be built."""
 
-    seen: list[MatmulConfig] = dataclasses.field(default_factory=list)
+    def __init__(self, configs: list[Config]) -> None:
+        super().__init__()
+        self.choices = [choice_of(config) for config in configs]
 
-    def __call__(self, problem: Problem, configs: list[Config]) -> Config:
-        self.seen = [choice_of(config) for config in configs]
-        return configs[0]
+
+def survey(problem: Problem, configs: list[Config]) -> NoReturn:
+    """Picks nothing, and reports what there is to pick."""
+    raise SurveyedError(configs)

@@ -1,8 +1,6 @@
-"""`mgpu.ops.reduce`."""
+"""`reduce`: checks its arguments, and says how to shard and differentiate it."""
 
 import functools
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,17 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 import mgpu
 from mgpu.ops.arguments import check_array
-from mgpu.ops.reduction import kernel
-from mgpu.ops.reduction.kernel import Pass
-from mgpu.ops.reduction.tiling import Tuning, choose_tiling
-
-# Each operation, and the one that joins its partial results.
-_JOINED_BY = {
-    **{op: op for op in ("sum", "prod", "max", "min", "and", "or", "xor")},
-    "abssum": "sum",
-    "absmax": "max",
-}
-_NEED_AN_ELEMENT = ("max", "min", "absmax")
+from mgpu.ops.reduction.passes import JOINED_BY, NEED_AN_ELEMENT, reduce_axes
 
 
 def reduce(x: Any, op: str, axis: int | Sequence[int] | None = None, *, nan_propagate: bool = True) -> jax.Array:
@@ -34,23 +22,22 @@ def reduce(x: Any, op: str, axis: int | Sequence[int] | None = None, *, nan_prop
     minimum. On one GPU, the same input always gives the same bits.
     """
     check_array("reduce", "x", x, jnp.floating, jnp.integer, jnp.bool_)
-    if op not in _JOINED_BY:
-        raise ValueError(f"`op` is one of {', '.join(_JOINED_BY)}, and not {op!r}.")
+    if op not in JOINED_BY:
+        raise ValueError(f"`op` is one of {', '.join(JOINED_BY)}, and not {op!r}.")
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     if jax.dtypes.itemsize_bits(dtype) < 8:
         raise TypeError(f"reduce takes elements of 8 bits or more, and not {dtype}. Use .astype().")
     if mgpu.is_signed(dtype) is None if op in ("and", "or", "xor") else dtype == np.bool_ and op.endswith("sum"):
         raise TypeError(f"{op!r} is not defined on {dtype}. Convert the array to an integer type.")
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-    if op in _NEED_AN_ELEMENT and any(x.shape[dim] == 0 for dim in axes):
+    if op in NEED_AN_ELEMENT and any(x.shape[dim] == 0 for dim in axes):
         raise ValueError(f"{op!r} has no value for no elements, and an axis {axes} of shape {x.shape} is empty.")
     return _differentiable(x, op, axes, bool(nan_propagate))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def _differentiable(x: jax.Array, op: str, axes: tuple[int, ...], nan_propagate: bool) -> jax.Array:
-    options = {"nan_propagate": nan_propagate, "tuning": Tuning(), "target": mgpu.current_target()}
-    result: jax.Array = _along_kept_axes(x.ndim, axes)(x, op=op, axes=axes, **options)
+    result: jax.Array = _along_kept_axes(x.ndim, axes)(x, op=op, axes=axes, nan_propagate=nan_propagate)
     return result
 
 
@@ -67,7 +54,7 @@ def _backward(op: str, axes: tuple[int, ...], nan_propagate: bool, saved: Any, c
 
     wide = x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
     slope = jnp.where(wide < 0, -1, 1) if op.startswith("abs") else jnp.ones_like(wide)
-    if op in _NEED_AN_ELEMENT:  # Ties share the gradient, as in JAX.
+    if op in NEED_AN_ELEMENT:  # Ties share the gradient, as in JAX.
         is_chosen = (wide * slope == jnp.expand_dims(result, axes).astype(wide.dtype)).astype(wide.dtype)
         slope *= is_chosen / total(is_chosen)
     elif op == "prod":
@@ -82,29 +69,4 @@ _differentiable.defvjp(_forward, _backward)
 @functools.cache
 def _along_kept_axes(rank: int, axes: tuple[int, ...]) -> Any:
     names = " ".join("_" if dim in axes else f"d{dim}" for dim in range(rank))
-    return mgpu.partitioned(_reduce, f"{names} -> {names.replace('_', '')}")
-
-
-def _reduce(x: jax.Array, op: str, axes: tuple[int, ...], nan_propagate: bool, tuning: Tuning, target: Any) -> Any:
-    kept = tuple(size for dim, size in enumerate(x.shape) if dim not in axes)
-    if not math.prod(kept):
-        return jnp.empty(kept, x.dtype)
-    # The kernel takes one run of neighbouring axes at a time, the longest first.
-    dims = [dim for dim, size in enumerate(x.shape) if size != 1]
-    groups = [(is_reduced, list(run)) for is_reduced, run in itertools.groupby(dims, axes.__contains__)]
-    sizes = [math.prod(x.shape[dim] for dim in run) for _, run in groups] + [1]
-    runs = [number for number, (is_reduced, _) in enumerate(groups) if is_reduced] or [len(groups)]
-    runs.sort(key=lambda run: (sizes[run] > 0, -sizes[run]))
-
-    is_rounded = mgpu.is_signed(x.dtype) is None and x.dtype.itemsize < (2 if op in _NEED_AN_ELEMENT else 4)
-    dtype, accumulator = x.dtype, np.dtype(np.float32) if is_rounded else x.dtype
-    while runs:
-        shape = (math.prod(sizes[: runs[0]]), sizes[runs[0]], math.prod(sizes[runs[0] + 1 :]))
-        if not shape[0] * shape[2]:  # Another of the reduced runs is empty too.
-            shape, runs = (math.prod(kept), 0, 1), runs[:1]
-        tiling = choose_tiling(shape, 8 * x.dtype.itemsize, tuning, target.multiprocessors)
-        sizes[runs[0]] = tiling.splits
-        runs = runs if tiling.splits > 1 else runs[1:]
-        work = Pass(op, nan_propagate, x.dtype, accumulator, accumulator if runs else dtype)
-        x, op = kernel.build(shape, work, tiling)(x.reshape(shape)), _JOINED_BY[op]
-    return x.reshape(kept)
+    return mgpu.partitioned(reduce_axes, f"{names} -> {names.replace('_', '')}")

@@ -10,11 +10,12 @@ import numpy as np
 import mgpu
 from mgpu import FragmentedArray
 from mgpu.ops.fragments import zeros
-from mgpu.ops.rows.column_sums import sum_columns
+from mgpu.ops.reduction.passes import reduce_axes
 from mgpu.ops.rows.exchange import Exchange, exchange_scratch
 from mgpu.ops.rows.place import Place, or_else, over_chunks
 from mgpu.ops.rows.plan import Plan, choose_plan
 from mgpu.ops.rows.row import ChunkFunction, Fetch, Row, load_edges
+from mgpu.ops.warpgroups import block_of
 
 
 def over_rows(
@@ -53,14 +54,15 @@ def over_rows(
     outputs, partials = mgpu.as_gpu_kernel(
         kernel,
         grid=(walk.clusters * plan.blocks, 1, 1),
-        block=(plan.warpgroups * mgpu.WARPGROUP_SIZE, 1, 1),
+        block=block_of(plan.warpgroups),
         cluster=(plan.blocks, 1, 1),
         in_shape=inputs,
         out_shape=(tuple(results), (partial,) * len(column_sums)),
         smem_scratch_shape=(staging, exchange_scratch(plan)),
         kernel_name=body.__name__,
     )(*inputs)
-    return (*outputs, *(sum_columns(x, dtype) for x, dtype in zip(partials, column_sums, strict=True)))
+    sums = (reduce_axes(x, "sum", (0,), dtype=dtype) for x, dtype in zip(partials, column_sums, strict=True))
+    return (*outputs, *sums)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,66 @@
+"""The mask that every attention kernel uses: the band of keys that each query sees."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+import mgpu
+from mgpu import FragmentedArray
+
+
+@dataclasses.dataclass(frozen=True)
+class Band:
+    """Row `i` sees columns `i - before` to `i + after`, inside a matrix of `rows` by `columns`. None is no limit."""
+
+    before: Any
+    after: Any
+    rows: Any
+    columns: Any
+
+    def transposed(self) -> "Band":
+        """Returns the rows that each column is seen by."""
+        return Band(self.after, self.before, self.columns, self.rows)
+
+    def blocks(self, row: Any, height: int, width: int) -> tuple[Any, Any]:
+        """Returns the first of the blocks of `width` columns that these rows see, and their count: at least one."""
+        start = 0 if self.before is None else mgpu.maximum(row - self.before, 0)
+        stop = self.columns if self.after is None else mgpu.minimum(row + height + self.after, self.columns)
+        count = mgpu.select(row < self.rows, mgpu.ceil_div(stop, width) - start // width, 0)
+        return start // width, mgpu.maximum(count, 1)
+
+    def masked(self, scores: FragmentedArray, row: Any, column: Any) -> FragmentedArray:
+        """Returns a tile with that corner, with -inf outside the band. Most tiles lie inside, and skip the work."""
+        height, width = scores.shape
+        is_cut = (row + height > self.rows) | (column + width > self.columns)
+        if self.after is not None:
+            is_cut |= column + width - 1 > row + self.after
+        if self.before is not None:
+            is_cut |= column < row + height - 1 - self.before
+        return mgpu.if_else(is_cut, lambda: self.hide(scores, positions(scores, 0) + row, column), lambda: scores)
+
+    def hide(self, scores: FragmentedArray, rows: FragmentedArray, column: Any) -> FragmentedArray:
+        """Returns `scores` with -inf outside the band. `rows` is shaped as one of their strips."""
+        columns = positions(scores, 1) + column
+        stop = self.columns if self.after is None else (rows + self.after + 1).min(self.columns)
+        # Limits relative to the first strip leave one comparison with a constant for each score.
+        ahead = (rows < self.rows).select(stop - columns, 0)
+        behind = None if self.before is None else rows - self.before - columns
+        hidden = []
+        for number, strip in enumerate(strips(scores)):
+            offset = number * strip.shape[1]
+            is_visible = ahead > offset if behind is None else (ahead > offset) & (behind <= offset)
+            hidden.append(is_visible.select(strip, -math.inf))
+        return mgpu.concatenate(hidden, axis=1)
+
+
+def strips(tile: Any) -> list[FragmentedArray]:
+    """Cuts a tile into the narrowest runs of columns that all its threads have a share of."""
+    width = tile.layout.base_tile_shape[1]
+    return [tile[:, first : first + width] for first in range(0, tile.shape[1], width)]
+
+
+def positions(tile: FragmentedArray, axis: int) -> FragmentedArray:
+    """Returns the row or column number of each element of a tile's first strip."""
+    return FragmentedArray.broadcasted_iota(np.int32, strips(tile)[0].shape, axis, tile.layout)

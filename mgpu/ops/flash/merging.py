@@ -1,0 +1,42 @@
+"""The kernel that joins the results of blocks which each attended to some of the keys."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+import mgpu
+from mgpu import FragmentedArray
+from mgpu.layouts import coalesced_layout
+from mgpu.ops.flash.online_softmax import NO_PEAK
+from mgpu.ops.flash.problem import Problem
+from mgpu.ops.fragments import along_rows, row_numbers
+from mgpu.ops.warpgroups import block_of
+
+_MERGED_COLUMNS = 32
+
+
+def merge(problem: Problem, outs: jax.Array, lses: jax.Array) -> Any:
+    """Weighs each split's output by a softmax of the splits' log-sum-exps."""
+    splits, parts = len(outs), problem.head_size // _MERGED_COLUMNS
+    shape = (mgpu.ceil_div(splits, 16) * 16, _MERGED_COLUMNS)
+    layout = coalesced_layout(shape, 32)
+
+    def merge_splits(ctx: mgpu.LaunchContext, outs: Any, lses: Any, out: Any, lse: Any, scratch: Any) -> None:
+        row, part = divmod(mgpu.block_idx(), parts)
+        columns, numbers = mgpu.ds(part * _MERGED_COLUMNS, _MERGED_COLUMNS), row_numbers(shape[0], layout)
+        where: dict[str, Any] = {"rows": numbers, "mask": numbers < splits}
+        outs = mgpu.memref_slice(mgpu.memref_fold(outs, 1, 3), (slice(None), row, columns))
+        lses = mgpu.memref_slice(mgpu.memref_fold(lses, 1, 3), (slice(None), row))
+        values = FragmentedArray.load_untiled(outs, layout=layout, **where)
+        logits = FragmentedArray.load_untiled(lses, layout=numbers.layout, fill=-np.inf, **where)
+        peak = logits.reduce("max", 0, scratch).max(NO_PEAK)
+        weights = (logits - peak).exp(approx=True)
+        total = weights.reduce("add", 0, scratch)
+        mean = (values * along_rows(weights, values)).reduce("add", 0, scratch) * (total == 0).select(0.0, 1 / total)
+        mean.astype(problem.dtype).store_untiled(mgpu.memref_slice(mgpu.memref_fold(out, 0, 3), (row, columns)))
+        (peak + total.log()).store_untiled(mgpu.memref_slice(mgpu.memref_fold(lse, 0, 3), row), mask=part == 0)
+
+    grid = (problem.batch * problem.queries * problem.heads * parts, 1, 1)
+    scratch = jax.ShapeDtypeStruct((4, _MERGED_COLUMNS), np.float32)
+    return mgpu.as_gpu_kernel(merge_splits, grid, block_of(1), (outs, lses), problem.results, scratch)(outs, lses)
