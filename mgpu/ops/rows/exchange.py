@@ -13,14 +13,15 @@ from mgpu.ops.rows.plan import Plan
 from mgpu.ops.warpgroups import WARPS
 
 COMBINE = {"add": operator.add, "max": mgpu.maximum}
-_MOST_VALUES = 3
-_SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [$0], $1, [$2];"
+_MOST_VALUES = 4
+# A warp's values travel as one message, by their number. Each message costs the receiver's barrier an update.
+_MESSAGES = {1: "f32 [$0], $2", 2: "v2.f32 [$0], {$2, $3}", 4: "v4.f32 [$0], {$2, $3, $4, $5}"}
 
 
 def exchange_scratch(plan: Plan) -> Any:
     """Returns two mailboxes, used in turn: a warp can be one round ahead of the others, but not two."""
     senders = plan.blocks * plan.warpgroups * WARPS
-    return jax.ShapeDtypeStruct((2, _MOST_VALUES, senders), np.float32), mgpu.Barrier(1, 2) if plan.blocks > 1 else None
+    return jax.ShapeDtypeStruct((2, senders, _MOST_VALUES), np.float32), mgpu.Barrier(1, 2) if plan.blocks > 1 else None
 
 
 class Exchange:
@@ -31,7 +32,7 @@ class Exchange:
         self._turn = mgpu.Variable(0)
 
     def combine(self, op: str, values: Sequence[Any]) -> list[Any]:
-        """Returns, in all of a row's threads, the sum or the maximum of each of up to three f32 scalars."""
+        """Returns, in all of a row's threads, the sum or the maximum of each of up to four f32 scalars."""
         plan, combine = self._plan, COMBINE[op]
         values = [mgpu.warp_tree_reduce(value, combine, min(plan.lanes, mgpu.WARP_SIZE)) for value in values]
         senders = plan.blocks * plan.threads_per_row // mgpu.WARP_SIZE
@@ -39,26 +40,29 @@ class Exchange:
             return values
         turn = self._turn.get()
         self._turn.set(turn ^ 1)
-        boxes = [mgpu.memref_slice(self._mailboxes, (turn, number)) for number in range(len(values))]
+        box = mgpu.memref_slice(self._mailboxes, turn)
         if plan.blocks == 1:
             with mgpu.single_thread(mgpu.ThreadSubset.WARP):
-                for value, box in zip(values, boxes, strict=True):
-                    mgpu.memref_store(value, box, mgpu.warp_idx())
+                for number, value in enumerate(values):
+                    mgpu.memref_store(value, box, (mgpu.warp_idx(), number))
             mgpu.block_barrier()
         else:
-            self._post_to_cluster(values, boxes, self._delivered[turn])
+            self._post_to_cluster(values, box, self._delivered[turn])
         lanes = min(senders, mgpu.WARP_SIZE)
-        own = mgpu.warp_idx() // senders * senders + mgpu.lane_idx() % lanes
-        parts = [[mgpu.memref_load(box, own + first) for first in range(0, senders, lanes)] for box in boxes]
+        # A warpgroup can hold two rows of two warps each.
+        own = mgpu.lane_idx() % lanes + (mgpu.warp_idx() // senders * senders if senders < WARPS else 0)
+        sources = [own + first for first in range(0, senders, lanes)]
+        parts = [[mgpu.memref_load(box, (source, number)) for source in sources] for number in range(len(values))]
         return [mgpu.warp_tree_reduce(functools.reduce(combine, part), combine, lanes) for part in parts]
 
-    def _post_to_cluster(self, values: Sequence[Any], boxes: Sequence[Any], delivered: Any) -> None:
+    def _post_to_cluster(self, values: Sequence[Any], box: Any, delivered: Any) -> None:
         plan, peer = self._plan, mgpu.lane_idx()
+        values = values if len(values) in _MESSAGES else [*values, values[-1]]
         warps = plan.threads_per_row // mgpu.WARP_SIZE
         delivered.arrive_expect_tx(4 * len(values) * plan.blocks * warps, predicate=mgpu.single_thread_predicate())
         with mgpu.when(peer < plan.blocks):
-            for value, box in zip(values, boxes, strict=True):
-                place = mgpu.memref_slice(box, mgpu.ds(mgpu.cluster_idx() * warps + mgpu.warp_idx(), 1))
-                address = mgpu.memref_ptr(mgpu.get_cluster_ref(place, "x", peer))
-                mgpu.inline_ptx(_SEND, address, value, delivered.remap_to_cluster("x", peer).get_ptr())
+            place = mgpu.memref_slice(box, mgpu.cluster_idx() * warps + mgpu.warp_idx())
+            address = mgpu.memref_ptr(mgpu.get_cluster_ref(place, "x", peer))
+            send = f"st.async.shared::cluster.mbarrier::complete_tx::bytes.{_MESSAGES[len(values)]}, [$1];"
+            mgpu.inline_ptx(send, address, delivered.remap_to_cluster("x", peer).get_ptr(), *values)
         delivered.wait()

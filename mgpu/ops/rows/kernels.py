@@ -11,7 +11,7 @@ import numpy as np
 
 import mgpu
 from mgpu.ops.rows.launch import over_rows
-from mgpu.ops.rows.row import Chunk, ChunkFunction, Row, as_statistic
+from mgpu.ops.rows.row import Chunk, ChunkFunction, Product, Row, as_statistic
 
 
 def _exponential(peak: Any) -> ChunkFunction:
@@ -33,7 +33,7 @@ def softmax(x: jax.Array) -> jax.Array:
 def _softmax_gradient(x: jax.Array, d_y: jax.Array) -> tuple[jax.Array, ...]:
     def softmax_gradient(row: Row, d_x: Any) -> None:
         weight = _exponential(row.max(lambda c: c.x))
-        total, weighted = row.sums(weight, lambda c: weight(c) * c.d_y)
+        total, weighted = row.sums(weight, lambda c: Product(weight(c), c.d_y))
         inverse, mean = 1 / total, weighted / total
         row.store(d_x, lambda c: weight(c) * inverse * (c.d_y - mean))
 
@@ -57,7 +57,7 @@ def normalize(x: jax.Array, affine: dict[str, jax.Array], eps: float, is_centere
 
     def normalize(row: Row, out: Any) -> None:
         deviation = _deviation(row, is_centered)
-        (variance,) = row.means(lambda c: deviation(c) * deviation(c))
+        (variance,) = row.means(lambda c: Product(deviation(c), deviation(c)))
         inverse = (variance + eps).rsqrt()
 
         def result(c: Chunk) -> Any:
@@ -78,12 +78,16 @@ def _normalize_gradient(eps: float, is_centered: bool, saved: Any, d_y: jax.Arra
         def d_unit(c: Chunk) -> Any:
             return c.d_y * c.weight
 
-        moments = [lambda c: deviation(c) * deviation(c), lambda c: d_unit(c) * deviation(c)]
+        moments = [lambda c: Product(deviation(c), deviation(c)), lambda c: Product(d_unit(c), deviation(c))]
         variance, covariance, *drift = row.means(*moments, *([d_unit] if is_centered else []))
         inverse = (variance + eps).rsqrt()
-        slope = -covariance * inverse * inverse
-        row.store(d_x, lambda c: deviation(c).fma(slope, d_unit(c) - drift[0] if drift else d_unit(c)) * inverse)
-        terms = {"weight": lambda c: c.d_y * deviation(c) * inverse, "bias": lambda c: c.d_y}
+        slope = -covariance * inverse
+
+        def unit(c: Chunk) -> Any:
+            return deviation(c) * inverse
+
+        row.store(d_x, lambda c: unit(c).fma(slope, d_unit(c) - drift[0] if drift else d_unit(c)) * inverse)
+        terms = {"weight": lambda c: Product(c.d_y, unit(c)), "bias": lambda c: c.d_y}
         return [terms[name] for name in affine]
 
     operands, dtypes = {"x": x, "d_y": d_y, "weight": affine["weight"]}, [vector.dtype for vector in affine.values()]

@@ -10,11 +10,12 @@ import numpy as np
 import mgpu
 from mgpu import FragmentedArray
 from mgpu.ops.fragments import zeros
+from mgpu.ops.occupancy import resident_clusters
 from mgpu.ops.reduction.passes import reduce_axes
 from mgpu.ops.rows.exchange import Exchange, exchange_scratch
 from mgpu.ops.rows.place import Place, or_else, over_chunks
 from mgpu.ops.rows.plan import Plan, choose_plan
-from mgpu.ops.rows.row import ChunkFunction, Fetch, Row, load_edges
+from mgpu.ops.rows.row import ChunkFunction, Fetch, Row, load_edges, plus
 from mgpu.ops.warpgroups import block_of
 
 
@@ -44,7 +45,7 @@ def over_rows(
         if plan.chunks == 1:
             block.work_in_registers()
         else:
-            with mgpu.loop(mgpu.c(walk.laps, np.int32), unroll=False) as lap:
+            with mgpu.loop(walk.own_laps(), unroll=False) as lap:
                 block.work_in_chunks(lap, staging)
 
     buffer = (plan.chunks, plan.warpgroups, *plan.shape)
@@ -77,15 +78,21 @@ class _Walk:
     @classmethod
     def of(cls, plan: Plan, shape: tuple[int, ...]) -> "_Walk":
         tiles = mgpu.ceil_div(shape[0], plan.shape[0])
-        room = max(1, mgpu.current_target().multiprocessors * plan.resident_blocks // plan.blocks)
+        room = resident_clusters(plan.blocks, mgpu.current_target().multiprocessors) * plan.resident_blocks
         laps = mgpu.ceil_div(tiles, room) if plan.resident_blocks else 1
         return cls(plan, shape, mgpu.ceil_div(tiles, laps), laps)
 
     def place(self, lap: Any) -> Place:
         """Returns this block's place in a lap."""
         (cluster, part), height = divmod(mgpu.block_idx(), self.plan.blocks), self.plan.shape[0]
-        may_overrun = self.laps * self.clusters * height > self.shape[0]
-        return Place(self.plan, self.shape, (lap * self.clusters + cluster) * height, part, may_overrun)
+        return Place(self.plan, self.shape, (lap * self.clusters + cluster) * height, part)
+
+    def own_laps(self) -> Any:
+        """Returns the laps in which this block has rows: all, or all but the last."""
+        tiles = mgpu.ceil_div(self.shape[0], self.plan.shape[0])
+        if tiles % self.clusters == 0:
+            return mgpu.c(self.laps, np.int32)
+        return mgpu.ceil_div(tiles - mgpu.block_idx() // self.plan.blocks, self.clusters)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,18 +107,18 @@ class _Block:
 
     def work_in_registers(self) -> None:
         """Runs every lap on rows of one chunk."""
-        plan, laps, home = self.walk.plan, self.walk.laps, self.walk.place(0)
+        plan, laps, home, loops = self.walk.plan, self.walk.own_laps(), self.walk.place(0), self.walk.laps > 1
 
         def load(lap: Any, rank: int = 2) -> dict[str, FragmentedArray]:
             return {name: self.walk.place(lap).load(x, 0) for name, x in self.operands.items() if x.type.rank == rank}
 
         # A loop keeps the vectors that rows share. One row loads them late, which leaves registers for more blocks.
-        vectors = load(0, rank=1) if laps > 1 else {}
+        vectors = load(0, rank=1) if loops else {}
 
         def work(lap: Any, carry: Any) -> Any:
             (held, totals), place = carry, self.walk.place(lap)
             # The next row's loads are in flight while this one is worked on.
-            following = mgpu.if_else(lap + 1 < laps, lambda: load(lap + 1), lambda: held) if laps > 1 else held
+            following = mgpu.if_else(lap + 1 < laps, lambda: load(lap + 1), lambda: held) if loops else held
 
             def fetch(name: str, chunk: Any) -> FragmentedArray:
                 if name in vectors:  # The barrier keeps LLVM from holding them in f32 too.
@@ -119,11 +126,13 @@ class _Block:
                 return held[name] if name in held else place.load(self.operands[name], chunk)
 
             row = Row(place, fetch, load_edges(place, self.operands), self.exchange)
-            terms = [or_else(function(row.chunk(0)), place.inside(0), 0.0) for function in self.body(row)]
-            return following, [total + term for total, term in zip(totals, terms, strict=True)]
+            terms = [function(row.chunk(0)) for function in self.body(row)]
+            return following, [
+                or_else(plus(x, term), place.in_rows(), x) for x, term in zip(totals, terms, strict=True)
+            ]
 
         start = load(0), [zeros(plan.shape, plan.layout)] * len(self.partials)
-        _, totals = mgpu.fori(mgpu.c(laps, np.int32), start, unroll=False)(work).results
+        _, totals = mgpu.fori(laps, start, unroll=False)(work).results
         for total, partial in zip(totals, self.partials, strict=True):
             total.store_untiled(home.window(partial, 0), mask=home.inside(0, check_rows=False))
 
@@ -140,7 +149,7 @@ class _Block:
             for function, partial in zip(functions, self.partials, strict=True):
                 window = self.walk.place(0).window(partial, number)
                 total = FragmentedArray.load_untiled(window, layout=plan.layout, mask=has_total)
-                (total + or_else(function(chunk), place.inside(number), 0.0)).store_untiled(window, mask=in_columns)
+                or_else(plus(total, function(chunk)), place.in_rows(), total).store_untiled(window, mask=in_columns)
 
         if functions:
             over_chunks(plan, add_to_partials)

@@ -13,9 +13,8 @@ from mgpu.ops.rows.plan import Plan
 class Place:
     """The whole, aligned vectors of a block's rows, from `first_row` on. The block is number `part` of its cluster."""
 
-    def __init__(self, plan: Plan, shape: Sequence[int], first_row: Any, part: Any, may_overrun: bool) -> None:
+    def __init__(self, plan: Plan, shape: Sequence[int], first_row: Any, part: Any) -> None:
         self.plan, (self.rows, self.length), self.first_row, self.part = plan, shape, first_row, part
-        self._may_overrun = may_overrun
         # Rows that are not whole vectors each start at their own distance before one.
         self.has_edges = self.length % plan.vector != 0
         self.head = -first_row % plan.vector * (self.length % plan.vector) % plan.vector if self.has_edges else 0
@@ -35,11 +34,15 @@ class Place:
     def inside(self, chunk: Any, check_rows: bool = True) -> FragmentedArray | None:
         """Returns which vectors of a chunk lie inside the matrix, or None if all do."""
         shape, layout = self.plan.shape[:2], self.plan.layout
-        mask = self._in_row(chunk, shape, layout)
-        if not (check_rows and self._may_overrun):
-            return mask
-        in_rows = FragmentedArray.broadcasted_iota(np.int32, shape, 0, layout.reduce((2,))) < self.rows - self.first_row
-        return in_rows if mask is None else mask & in_rows
+        mask, in_rows = self._in_row(chunk, shape, layout), self.in_rows() if check_rows else None
+        return mask if in_rows is None else in_rows if mask is None else mask & in_rows
+
+    def in_rows(self) -> FragmentedArray | None:
+        """Returns which vectors of a chunk lie above the matrix's last row or in it, or None if all do."""
+        shape, layout = self.plan.shape[:2], self.plan.layout.reduce((2,))
+        if self.rows % shape[0] == 0:
+            return None
+        return FragmentedArray.broadcasted_iota(np.int32, shape, 0, layout) < self.rows - self.first_row
 
     def columns(self, chunk: Any) -> FragmentedArray:
         """Returns each element's column."""
@@ -107,7 +110,7 @@ class Edges:
         values.store_untiled(self._elements(matrix), rows=self._columns, mask=self._mask)
 
 
-def or_else(values: FragmentedArray, mask: FragmentedArray | None, fill: float) -> FragmentedArray:
+def or_else(values: FragmentedArray, mask: FragmentedArray | None, fill: Any) -> FragmentedArray:
     """Returns `values`, with `fill` outside a mask from `inside`."""
     if mask is None:
         return values

@@ -17,7 +17,7 @@ _SHORTEST_WITH_EDGES = 512
 # Three blocks of this size share a multiprocessor, so that one loads while the others compute and store.
 _STAGED_BYTES = 64 << 10
 _STAGED_BYTES_PER_THREAD = _STAGED_BYTES // _LARGEST_BLOCK
-_EXCHANGE_BYTES = 8 << 10
+_EXCHANGE_BYTES = 9 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,24 +66,37 @@ class Plan:
         return self.blocks * self.chunks * self.threads_per_row * self.unroll * self.vector
 
 
+def _summing_plan(vector: int, vectors: int, threads: int) -> Plan:
+    """Keeps sums of columns in registers from row to row, which is worth a cluster. One wave of blocks loops."""
+    # Where a quarter of the threads would be idle, half as many do more each. They take twice the registers.
+    is_dense = threads > 1 and 4 * vectors <= 3 * threads * mgpu.ceil_div(vectors, threads)
+    threads, resident_threads = (threads // 2, _LARGEST_BLOCK // 2) if is_dense else (threads, _LARGEST_BLOCK)
+    blocks = mgpu.ceil_div(threads, resident_threads)
+    plan = Plan(vector, mgpu.ceil_div(vectors, threads), threads // blocks, blocks)
+    # How many of the largest clusters fit varies from GPU to GPU, so they are given several waves of shorter loops.
+    waves = 4 if blocks > 8 else 1
+    return dataclasses.replace(
+        plan, resident_blocks=waves * resident_threads // (plan.warpgroups * mgpu.WARPGROUP_SIZE)
+    )
+
+
 def choose_plan(length: int, dtypes: Sequence[Any], *, sums_columns: bool = False) -> Plan:
     """Returns the plan for rows of that length, in one matrix of each of `dtypes`."""
     target = mgpu.current_target()
     vector = _ACCESS_BYTES // max(dtype.itemsize for dtype in dtypes)
+    # Sums of columns leave registers for two whole vectors of each matrix.
+    elements = 2 * vector if sums_columns else _ELEMENTS_PER_THREAD
     # A row that is not whole vectors can have its edges taken apart, if it has a warpgroup to itself. That moves
     # elements to other threads from row to row, where sums of columns could not follow.
     has_edges = length % vector != 0 and length > _SHORTEST_WITH_EDGES and not sums_columns
     vector = vector if has_edges else math.gcd(length, vector)
-    vectors, unroll = length // vector, min(_MOST_UNROLLED, _ELEMENTS_PER_THREAD // vector)
+    vectors, unroll = length // vector, min(_MOST_UNROLLED, elements // vector)
     most_blocks = 16 if target.features & {"wgmma", "tcgen05"} else 8 if "clusters" in target.features else 1
     threads = max(mgpu.next_power_of_two(mgpu.ceil_div(vectors, unroll)), mgpu.WARPGROUP_SIZE * has_edges)
-    # Sums of columns stay in registers from row to row, which is worth a larger cluster.
-    if threads <= (_LARGEST_BLOCK * most_blocks if sums_columns else _LARGEST_BLOCK_IN_REGISTERS):
-        blocks = mgpu.ceil_div(threads, _LARGEST_BLOCK)
-        plan = Plan(vector, mgpu.ceil_div(vectors, threads), threads // blocks, blocks)
-        # Clusters do not fill every multiprocessor, so they are given several waves of shorter loops.
-        resident_blocks = 4 if blocks > 1 else 8 // plan.warpgroups
-        return dataclasses.replace(plan, resident_blocks=resident_blocks if sums_columns else 0)
+    if sums_columns and threads <= _LARGEST_BLOCK * most_blocks:
+        return _summing_plan(vector, vectors, threads)
+    if threads <= _LARGEST_BLOCK_IN_REGISTERS:
+        return Plan(vector, mgpu.ceil_div(vectors, threads), threads)
     row_bytes = length * sum(dtype.itemsize for dtype in dtypes)
     blocks = min(most_blocks, mgpu.next_power_of_two(mgpu.ceil_div(row_bytes, _STAGED_BYTES)))
     threads = mgpu.next_power_of_two(mgpu.ceil_div(row_bytes, blocks * _STAGED_BYTES_PER_THREAD))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,26 @@ class Chunk:
         return self._fetch(name)
 
 
+class Product(NamedTuple):
+    """What a function that is summed may return in place of `left * right`. It saves an instruction and a rounding."""
+
+    left: FragmentedArray
+    right: FragmentedArray
+
+
+def plus(total: FragmentedArray, term: FragmentedArray | Product) -> FragmentedArray:
+    """Returns `total + term`."""
+    return term.left.fma(term.right, total) if isinstance(term, Product) else total + term
+
+
+def _fold_vectors(op: str, values: FragmentedArray | Product) -> FragmentedArray:
+    """Returns one value for each vector of a chunk. A mask then costs one instruction for the whole vector."""
+    if not isinstance(values, Product):
+        return values.reduce(op, 2)
+    first, *rest = (Product(*(x[:, :, element] for x in values)) for element in range(values.left.shape[2]))
+    return functools.reduce(plus, rest, first.left * first.right)
+
+
 ChunkFunction = Callable[[Chunk], Any]
 # Gives the operand of that name, for the chunk of that number.
 Fetch = Callable[[str, Any], FragmentedArray]
@@ -45,9 +65,9 @@ class _Piece:
     def fold(self, op: str, functions: Sequence[ChunkFunction], number: Any, so_far: Any) -> Any:
         """Combines what each function gives for this thread's elements of a chunk with its result so far."""
         plan, chunk, mask = self.place.plan, self.chunk(number), self.place.inside(number, check_rows=False)
-        values = [or_else(function(chunk), mask, _IDENTITY[op]) for function in functions]
-        by_lane = [x.reshape((plan.shape[0], plan.unroll, plan.lanes, plan.vector)) for x in values]
-        return [COMBINE[op](x, _own_element(y.reduce(op, (1, 3)))) for x, y in zip(so_far, by_lane, strict=True)]
+        by_vector = [or_else(_fold_vectors(op, function(chunk)), mask, _IDENTITY[op]) for function in functions]
+        by_lane = [x.reshape((plan.shape[0], plan.unroll, plan.lanes)) for x in by_vector]
+        return [COMBINE[op](x, _own_element(y.reduce(op, 1))) for x, y in zip(so_far, by_lane, strict=True)]
 
     def store(self, matrix: Any, function: ChunkFunction, number: Any, _: None) -> None:
         self.place.store(function(self.chunk(number)).astype(matrix.type.element_type), matrix, number)
@@ -84,7 +104,7 @@ class Row:
         return self._reduce("max", [function])[0]
 
     def sums(self, *functions: ChunkFunction) -> list[FragmentedArray]:
-        """Returns the sum over the row of each of up to three functions. Together they cost one exchange."""
+        """Returns the sum over the row of each of up to four functions. Together they cost one exchange."""
         return self._reduce("add", functions)
 
     def means(self, *functions: ChunkFunction) -> list[FragmentedArray]:
