@@ -117,6 +117,7 @@ def test_logits_of_minus_infinity_have_no_weight(queries):
     [
         ((2, 1, 777, 8, 2, 128), lengths([1, 1], [777, 0])),
         ((1, 5, 300, 6, 1, 256, np.float16), {"local_window_size": (1, 250)}),
+        ((1, 1, 2600, 1, 1, 64), {}),
         ((1, 30, 40, 3, 1, 64), {"is_causal": True, "scale": 0.0}),
     ],
 )
@@ -136,6 +137,17 @@ def test_a_few_blocks_walk_many_tiles(after):
     problem = Problem(1, 300, 400, 3, 3, 128, BF16, 0.1, after=after)
     config, arguments = dataclasses.replace(choose_forward_config(problem), blocks=2), (q, k, v, (None, None))
     plain = functools.partial(plain_attention, mask=visible(q, k, is_causal=after == 0), scale=0.1)
+    assert_as_accurate(hopper_forward(problem, config, arguments)(*arguments), plain, q, k, v)
+
+
+@needs_hopper
+@pytest.mark.parametrize("length, tile", [(100, (2, 112)), (190, (3, 96)), (256, (2, 128))])
+def test_small_heads_take_the_tile_that_fits_the_length(length, tile):
+    config = choose_forward_config(Problem(1, length, length, 132, 132, 64, BF16, 1.0))
+    assert (config.consumers, config.block_keys) == tile
+    q, k, v = operands(1, 200, 300, 1, 1, 64)
+    problem, arguments = Problem(1, 200, 300, 1, 1, 64, BF16, 0.125), (q, k, v, (None, None))
+    plain = functools.partial(plain_attention, mask=visible(q, k))
     assert_as_accurate(hopper_forward(problem, config, arguments)(*arguments), plain, q, k, v)
 
 

@@ -5,6 +5,7 @@ while the tensor cores multiply the weights of the block before by its values.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,14 @@ from mgpu.ops.warpgroups import WGMMA_ROWS, block_of, split_roles, warp_in_group
 # Registers for the producer's and each consumer's threads, by the number of consumers.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
 _STAGES = 2
+# For each head size, the first four fields of configurations that were measured to take the same time for each score.
+_SHAPES = {
+    64: ((2, 128, 2, True), (3, 96, 2, True), (2, 112, 2, True)),
+    128: ((2, 128, 2, True),),
+    256: ((2, 64, 1, False),),
+}
+# Starting and finishing a tile takes as long as this many keys.
+_TILE_COST = 170
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +46,22 @@ class ForwardConfig:
 
 
 def choose_forward_config(problem: Problem) -> ForwardConfig:
-    """Returns the configuration that was measured to be fastest for such a problem."""
-    shape = {64: (3, 96, 2, True), 128: (2, 128, 2, True), 256: (2, 64, 1, False)}[problem.head_size]
-    return ForwardConfig(*shape, mgpu.current_target().multiprocessors)
+    """Returns the configuration whose tiles reach least past the band, the edges and the last wave."""
+    configs = (ForwardConfig(*shape, mgpu.current_target().multiprocessors) for shape in _SHAPES[problem.head_size])
+    return min(configs, key=lambda config: _scores_per_block(problem, config))
+
+
+def _scores_per_block(problem: Problem, config: ForwardConfig) -> float:
+    rows, keys = config.consumers * WGMMA_ROWS, config.block_keys
+    tiles = TileOrder.of_queries(problem, rows).count
+    sides = [side for side in (problem.before, problem.after) if side is not None]
+    if not sides:
+        return mgpu.ceil_div(tiles, config.blocks) * rows * (mgpu.ceil_div(problem.keys, keys) * keys + _TILE_COST)
+    seen = min(problem.keys, max(0, sum(sides))) if len(sides) == 2 else problem.keys / 2
+    # Each edge of the band costs half a tile's height, and more if it does not fall between blocks of keys.
+    seen += len(sides) * (rows + keys - math.gcd(rows, keys)) / 2
+    # Tiles of different lengths are dealt so that the blocks finish together.
+    return max(1, tiles / config.blocks) * rows * (seen + _TILE_COST)
 
 
 class _Rings(NamedTuple):

@@ -11,20 +11,31 @@ from mgpu.layouts import coalesced_layout
 from mgpu.ops.flash.online_softmax import NO_PEAK
 from mgpu.ops.flash.problem import Problem
 from mgpu.ops.fragments import along_rows, row_numbers
-from mgpu.ops.warpgroups import block_of
+from mgpu.ops.warpgroups import WARPS, block_of
 
-_MERGED_COLUMNS = 32
+# Up to this many splits, a warp takes a whole row. More are spread over a block for each few columns.
+_FEW_SPLITS = 8
+_COLUMNS_OF_A_BLOCK = 32
 
 
 def merge(problem: Problem, outs: jax.Array, lses: jax.Array) -> Any:
     """Weighs each split's output by a softmax of the splits' log-sum-exps."""
-    splits, parts = len(outs), problem.head_size // _MERGED_COLUMNS
-    shape = (mgpu.ceil_div(splits, 16) * 16, _MERGED_COLUMNS)
-    layout = coalesced_layout(shape, 32)
+    splits, rows = len(outs), problem.batch * problem.queries * problem.heads
+    is_few = splits <= _FEW_SPLITS
+    threads, width = (mgpu.WARP_SIZE, problem.head_size) if is_few else (mgpu.WARPGROUP_SIZE, _COLUMNS_OF_A_BLOCK)
+    # Each thread loads four columns at a time.
+    together, parts = max(1, 4 * threads // width), problem.head_size // width
+    shape = (mgpu.ceil_div(splits, together) * together, width)
+    layout = coalesced_layout(shape, 32, mgpu.ThreadGroup(threads, every=threads))
+    groups = mgpu.WARPGROUP_SIZE // threads
 
     def merge_splits(ctx: mgpu.LaunchContext, outs: Any, lses: Any, out: Any, lse: Any, scratch: Any) -> None:
-        row, part = divmod(mgpu.block_idx(), parts)
-        columns, numbers = mgpu.ds(part * _MERGED_COLUMNS, _MERGED_COLUMNS), row_numbers(shape[0], layout)
+        row, part = divmod(mgpu.block_idx() * groups + (mgpu.warp_idx() if is_few else 0), parts)
+        with mgpu.when(row < rows):
+            merge_part(outs, lses, out, lse, scratch, row, part)
+
+    def merge_part(outs: Any, lses: Any, out: Any, lse: Any, scratch: Any, row: Any, part: Any) -> None:
+        columns, numbers = mgpu.ds(part * width, width), row_numbers(shape[0], layout)
         where: dict[str, Any] = {"rows": numbers, "mask": numbers < splits}
         outs = mgpu.memref_slice(mgpu.memref_fold(outs, 1, 3), (slice(None), row, columns))
         lses = mgpu.memref_slice(mgpu.memref_fold(lses, 1, 3), (slice(None), row))
@@ -37,6 +48,6 @@ def merge(problem: Problem, outs: jax.Array, lses: jax.Array) -> Any:
         mean.astype(problem.dtype).store_untiled(mgpu.memref_slice(mgpu.memref_fold(out, 0, 3), (row, columns)))
         (peak + total.log()).store_untiled(mgpu.memref_slice(mgpu.memref_fold(lse, 0, 3), row), mask=part == 0)
 
-    grid = (problem.batch * problem.queries * problem.heads * parts, 1, 1)
-    scratch = jax.ShapeDtypeStruct((4, _MERGED_COLUMNS), np.float32)
+    grid = (mgpu.ceil_div(rows * parts, groups), 1, 1)
+    scratch = None if is_few else jax.ShapeDtypeStruct((WARPS, width), np.float32)
     return mgpu.as_gpu_kernel(merge_splits, grid, block_of(1), (outs, lses), problem.results, scratch)(outs, lses)
