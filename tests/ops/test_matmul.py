@@ -53,7 +53,8 @@ def test_odd_strides_short_sums_and_vectors(a_shape, b_shape):
 @pytest.mark.parametrize("dtype, k", [(BF16, 515), (np.int8, 528)])
 def test_large_operands_that_tma_cannot_take_are_copied_first(dtype, k):
     a, b, product = operands(520, 528, k, dtype)
-    assert len(mgpu.compile(mgpu.ops.matmul, a, b)) == 2
+    _, kernel = mgpu.compile(mgpu.ops.matmul, a, b, target="sm_90a")
+    assert "ld.global" not in kernel.ptx
     np.testing.assert_array_equal(checked(functools.partial(mgpu.ops.matmul, out_dtype=F32), a, b), product)
 
 
@@ -75,6 +76,39 @@ def test_each_schedule_walks_ragged_tiles(m, k, options):
     a = np.ascontiguousarray(a.T) if options.get("transpose_a") else a
     result = checked(matmul_with(**{"multiprocessors": 5, **options}), a, b, schedules=2)
     np.testing.assert_array_equal(result, product.astype(result.dtype))
+
+
+@pytest.mark.parametrize(
+    "m, config, dtype, out_dtype",
+    [
+        (160, (160, 128), BF16, BF16),
+        (200, (208, 128, 1, 2, 2), BF16, F32),
+        (200, (104, 64, 2, 1), E4M3, E4M3),
+        (13, (16, 256), F32, F32),
+    ],
+)
+def test_swapped_tiles_fit_rows_that_are_no_multiple_of_64(m, config, dtype, out_dtype):
+    options = {"transpose_b": dtype != BF16, "out_dtype": out_dtype, "config": mgpu.ops.MatmulConfig(*config)}
+    a, b, product = operands(m, 272, 512, dtype, options["transpose_b"])
+    result = checked(functools.partial(mgpu.ops.matmul, **options), a, b, schedules=2)
+    np.testing.assert_array_equal(f32(result), f32(product.astype(out_dtype)))
+
+
+def test_a_swapped_tile_runs_its_epilogue_during_the_next():
+    (a, b, product), bias, residual = operands(72, 1024, 192), integers(1024), integers(72, 1024, seed=2)
+    matmul = matmul_with(multiprocessors=2, tile=(128, 72), is_swapped=True, overlap_stores=True)
+    layer = mgpu.fuse(lambda a, b, bias, residual: jnp.maximum(matmul(a, b), bias) + residual)
+    assert len(mgpu.compile(layer, a, b, bias, residual)) == 1
+    expected = np.maximum(product.astype(BF16), bias) + residual
+    np.testing.assert_array_equal(checked(layer, a, b, bias, residual), expected)
+
+
+@pytest.mark.parametrize("n, out_dtype", [(521, BF16), (522, BF16), (131, F32)])
+def test_rows_that_tma_cannot_store_pass_through_shared_memory(n, out_dtype):
+    a, b, product = operands(300, n, 72, transpose_b=True)
+    matmul = matmul_with(transpose_b=True, out_dtype=out_dtype, multiprocessors=2, tile=(128, 160))
+    assert "ld.shared" in mgpu.compile(matmul, a, b)[0].ptx
+    np.testing.assert_array_equal(checked(matmul, a, b, schedules=2), product.astype(out_dtype))
 
 
 @pytest.mark.parametrize("target", TARGETS)

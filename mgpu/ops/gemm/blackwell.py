@@ -21,7 +21,8 @@ from mgpu.ops.gemm.mainloop import accumulator_dtype
 from mgpu.ops.gemm.problem import BARRIER_BYTES, Problem, size_in_bytes
 from mgpu.ops.gemm.scales import BLOCK_ROWS, scales_per_step
 from mgpu.ops.gemm.scheduler import Tile
-from mgpu.ops.gemm.writer import Place, Writer, staging_scratch
+from mgpu.ops.gemm.stores import Place, staging_scratch
+from mgpu.ops.gemm.writer import Writer
 from mgpu.ops.warpgroups import SWIZZLE, WARPS, block_of
 
 TILE_M = 128
@@ -127,7 +128,7 @@ def blackwell_matmul(job: Job, config: Config) -> Any:
                 accumulators.fill(lambda accumulator: steps(lambda number: step(accumulator, number > 0)))
 
         def store(tile: Tile, _: None) -> None:
-            writer.prefetch(tile.out, (TILE_M, columns))
+            writer.prefetch(Place(tile.out, tile.rows), (TILE_M, columns))
             chunks = [range(first, config.tile_n, columns) for first in range(0, columns, writer.width)]
             drained = accumulators.drain(chunks, writer.width, mgpu.is_signed(sum_dtype))
             for chunk, parts in zip(chunks, drained, strict=True):

@@ -3,14 +3,15 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import mgpu
 from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.loader import STAGING_WARPGROUPS
-from mgpu.ops.gemm.problem import BARRIER_BYTES, Deferral, Problem, size_in_bytes
-from mgpu.ops.gemm.writer import staging_scratch
+from mgpu.ops.gemm.problem import BARRIER_BYTES, Deferral, Problem, Route, size_in_bytes
+from mgpu.ops.gemm.stores import staging_scratch
+from mgpu.ops.occupancy import resident_clusters
 from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 
 # (rows, columns, consumers) of the tiles worth trying.
@@ -19,6 +20,9 @@ _TILES = (
     *((192, columns, 3) for columns in range(192, 64, -32)),
     *((256, columns, 2) for columns in (192, 160, 128, 96, 64)),
 )
+# (rows, most columns, consumers) of swapped tiles, which cut the result's rows into a few equal parts.
+_SWAPPED_TILES = ((64, 256, 1), (128, 256, 2), (192, 192, 3), (256, 192, 2))
+_MOST_PARTS = 6
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 # In elements. A larger one leaves no registers for the other splits' shares.
@@ -26,11 +30,6 @@ LARGEST_SPLIT_TILE = 128 * 256
 _MOST_STAGES = 16
 # The registers that each thread has for accumulators, by the number of consumers.
 _ACCUMULATOR_REGISTERS = {1: 192, 2: 192, 3: 120}
-
-
-def resident_clusters(blocks: int, multiprocessors: int) -> int:
-    """Returns how many clusters of that size run at once. Large ones leave some multiprocessors stranded."""
-    return max(1, (multiprocessors if blocks <= 2 else multiprocessors * 10 // 11) // blocks)
 
 
 def _suits(problem: Problem, config: Config) -> bool:
@@ -45,23 +44,45 @@ def _suits(problem: Problem, config: Config) -> bool:
         return False
     if problem.promotes and (config.tile_n.bit_count() > 1 or config.consumers > 2):
         return False
+    if config.is_swapped:
+        # Groups of 8 columns are shared out: among a cluster to load, and among at least half the splits to sum.
+        summers = range(mgpu.ceil_div(config.splits, 2), config.splits + 1)
+        return config.tile_n % (8 * config.cluster[0]) == 0 and any(config.tile_n % (8 * x) == 0 for x in summers)
     # Rows of 128 bytes move fastest. Narrower tiles only serve to fill waves, which splits and ragged groups do anyway.
     return config.tile_n % (64 if problem.groups or config.splits > 1 else 32 * problem.products) == 0
 
 
-def _shapes(problem: Problem, target: Any, forced_splits: int) -> Iterator[Config]:
+def _swapped_tiles(problem: Problem) -> Iterator[Config]:
+    """Yields the tiles that fit the result's rows better than multiples of 64 do."""
+    is_plain = not (problem.is_staged or problem.groups or problem.promotes or problem.products > 1)
+    if not (is_plain and problem.is_stored_by_tma and problem.routes[0] is Route.K_MAJOR):
+        return
+    parts = range(1, min(_MOST_PARTS, mgpu.ceil_div(problem.m, WGMMA_ROWS)) + 1)
+    heights = {mgpu.ceil_div(problem.m, count * unit) * unit for count in parts for unit in (8, 16)}
+    for (rows, most, consumers), height in itertools.product(_SWAPPED_TILES, sorted(heights)):
+        if height <= most and height % WGMMA_ROWS:
+            yield Config(rows, height, consumers, is_swapped=True)
+
+
+def _shapes(problem: Problem, tiles_to_try: Iterable[Config], target: Any, forced_splits: int) -> Iterator[Config]:
     """Splitting pays only within one wave. Two plain tiles can go further, for a product that must split so."""
-    for tile, cluster in itertools.product(_TILES, _CLUSTERS):
-        tiles, blocks = Config(*tile, cluster=cluster).tiles(problem), math.prod(cluster)
+    for tile, cluster in itertools.product(tiles_to_try, _CLUSTERS):
+        config = dataclasses.replace(tile, cluster=cluster)
+        tiles, blocks = config.tiles(problem), math.prod(cluster)
         most = max(1, resident_clusters(blocks, target.multiprocessors) // tiles) if blocks <= 2 else 1
-        is_plain = blocks == 1 and tile[:2] in ((64, 64), (128, 128))
+        is_plain = blocks == 1 and (tile.tile_m, tile.tile_n) in ((64, 64), (128, 128))
         counts = (splits for splits in _SPLITS if splits <= most or (is_plain and splits == forced_splits))
-        yield from (Config(*tile, cluster=cluster, splits=splits) for splits in counts)
+        yield from (dataclasses.replace(config, splits=splits) for splits in counts)
 
 
 def candidates(problem: Problem, target: Any, forced_splits: int = 1) -> Iterator[Config]:
     """Yields the configurations that fit a GPU, some of which split K in `forced_splits`."""
-    for config in _shapes(problem, target, forced_splits):
+    yield from _filled(problem, (Config(*tile) for tile in _TILES), target, forced_splits)
+    yield from _filled(problem.swapped(), _swapped_tiles(problem), target, forced_splits)
+
+
+def _filled(problem: Problem, tiles: Iterable[Config], target: Any, forced_splits: int) -> Iterator[Config]:
+    for config in _shapes(problem, tiles, target, forced_splits):
         if not _suits(problem, config):
             continue
         cluster, splits = config.cluster, config.splits
@@ -81,6 +102,7 @@ def candidates(problem: Problem, target: Any, forced_splits: int = 1) -> Iterato
         # A wave reads the least where its patch of the result is square.
         square = math.sqrt(clusters * config.tile_n * cluster[1] / (config.tile_m * cluster[0]))
         band = min(config.tile_counts(problem)[0], 1 << round(math.log2(max(1, square))))
+        band = 1 if config.is_swapped else band  # Neighbouring blocks then read the same part of the larger operand.
         overlap_stores = waves > 1 and splits == 1 and problem.deferral is not Deferral.NOTHING
         overlap_stores &= 1.5 * config.registers <= _ACCUMULATOR_REGISTERS[config.consumers]
         yield dataclasses.replace(config, stages=stages, clusters=clusters, band=band, overlap_stores=overlap_stores)

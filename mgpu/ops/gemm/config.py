@@ -26,6 +26,8 @@ class Config:
     band: int = 1
     # Keeps a finished tile in registers, and stores it while the tensor cores work on the next.
     overlap_stores: bool = False
+    # Computes the transposed result, to which the other fields then refer. wgmma takes rows by 64, but columns by 8.
+    is_swapped: bool = False
 
     @property
     def rows_per_consumer(self) -> int:

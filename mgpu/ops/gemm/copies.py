@@ -52,4 +52,8 @@ def along_k(x: jax.Array, is_k_major: bool, rereads: int) -> jax.Array:
     """
     view = x if is_k_major else x.mT
     suits_tma = has_padded_rows(x) and (is_k_major or x.dtype.itemsize in (2, 8))  # f64 never meets wgmma.
-    return view if suits_tma or rereads < 4 else with_padded_rows(view)[..., : view.shape[-1]]
+    if suits_tma or rereads < 4:
+        return view
+    # Without the barrier, the slice would move into the copy and undo its padding.
+    padded: jax.Array = jax.lax.optimization_barrier(with_padded_rows(view))
+    return padded[..., : view.shape[-1]]

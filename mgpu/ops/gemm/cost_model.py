@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import mgpu
-from mgpu.ops.gemm.candidates import LARGEST_SPLIT_TILE, candidates, resident_clusters
+from mgpu.ops.gemm.candidates import LARGEST_SPLIT_TILE, candidates
 from mgpu.ops.gemm.config import Config
 from mgpu.ops.gemm.problem import Problem, Route
+from mgpu.ops.occupancy import resident_clusters
 from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 
 
@@ -30,10 +31,16 @@ class Costs:
     # Of all the multiprocessors together: for a row from the L2 cache, and for a byte from memory.
     cached_row: float = 0.0162
     memory_byte: float = 0.000422
-    latency: float = 2130
+    neighbours: float = 2
+    # Loads run ahead by the stages that the tensor cores do not hold.
+    latency: float = 1700
+    held_stages: float = 1
     # The least for a step in which blocks hand buffers to each other.
     handshake: float = 170
+    # For a byte of the result: by TMA, in the short rows of a swapped tile, or without TMA.
     stored_byte: float = 0.0284
+    swapped_byte: float = 0.04
+    unaligned_byte: float = 0.08
     # Splitting K takes a semaphore that is zeroed and awaited, and each block's bytes that are sent and received.
     splitting: float = 5030
     sent_byte: float = 0.112
@@ -76,8 +83,16 @@ def _fetching(problem: Problem, config: Config, side: int, costs: Costs) -> floa
     return cycles / config.cluster[1 - side]
 
 
+def _sharers(problem: Problem, config: Config, side: int, costs: Costs) -> float:
+    """Returns how many blocks one request to the L2 cache serves. Neighbours share some even without a cluster."""
+    is_neighbourly = config.cluster == (1, 1) and side == (0 if config.is_swapped else 1)
+    users = mgpu.ceil_div(problem.m, config.tile_m) if side else mgpu.ceil_div(problem.n, config.tile_n)
+    return min(costs.neighbours if is_neighbourly else config.cluster[1 - side], int(users))
+
+
 def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs = _H200) -> float:
     """Returns a rough time, in which a step takes a little longer than its busiest resource."""
+    problem = problem.swapped() if config.is_swapped else problem
     m, n, size = config.tile_m, config.tile_n, math.prod(config.cluster_shape)
     clusters = min(config.clusters * config.splits, resident_clusters(size, target.multiprocessors))
     # Each group of ragged rows ends in a tile that is half empty, on average.
@@ -87,23 +102,28 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
     )
     steps = waves * max(1, config.steps(problem) // (1 if ragged else problem.groups or 1))
     operand_rows = math.prod(problem.batch) * (problem.m + problem.n * problem.products * (ragged or 1))
-    # Without a cluster, neighbouring blocks still share their requests for b.
-    sharing_b = min(2 if size == 1 else config.cluster[0], mgpu.ceil_div(problem.m, m))
-    requests = _requests(problem, config, 0) / config.cluster[1] + _requests(problem, config, 1) / sharing_b
+    requests = sum(_requests(problem, config, side) / _sharers(problem, config, side, costs) for side in (0, 1))
     busy = (
         m * n * costs.product,
         m // WGMMA_ROWS * (WGMMA_ROWS + n) * costs.shared_row,
         _fetching(problem, config, 0, costs) + _fetching(problem, config, 1, costs),
         clusters * size * requests * costs.cached_row,
         operand_rows * SWIZZLE * config.splits / waves * costs.memory_byte,
-        costs.latency / config.stages,
+        costs.latency / max(1, config.stages - costs.held_stages),
         (size > 1) * costs.handshake,
     )
     step = side_by_side(busy, costs.overlap)
     if problem.has_epilogue and config.registers > (96 if config.overlap_stores else 128):
         # The few registers left have no room for a second set of rows, or for the masks of a ragged edge.
         step *= costs.spilling if config.rows_per_consumer > WGMMA_ROWS or problem.n * problem.products % n else 1
-    result = problem.out_dtype.itemsize * costs.stored_byte + 4 * (config.splits - 1) * costs.sent_byte
+    byte = (
+        costs.swapped_byte
+        if config.is_swapped
+        else costs.stored_byte
+        if problem.is_stored_by_tma
+        else costs.unaligned_byte
+    )
+    result = problem.out_dtype.itemsize * byte + 4 * (config.splits - 1) * costs.sent_byte
     ending = min(m, problem.m) * n * result
     start = costs.launch + (size > 1) * costs.joining_a_cluster + (config.splits > 1) * waves * costs.splitting
     endings = (1 if config.overlap_stores else waves) * ending / config.splits

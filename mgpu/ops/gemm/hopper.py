@@ -17,7 +17,8 @@ from mgpu.ops.gemm.problem import Deferral
 from mgpu.ops.gemm.promoting_mainloop import PromotingMainloop
 from mgpu.ops.gemm.scheduler import Tile
 from mgpu.ops.gemm.split_sum import SplitSum
-from mgpu.ops.gemm.writer import Place, Writer, staging_scratch
+from mgpu.ops.gemm.stores import Place, staging_scratch
+from mgpu.ops.gemm.writer import Writer
 from mgpu.ops.warpgroups import block_of, split_roles
 
 # For the producer's and each consumer's threads, by the number of consumers. One has enough as it is.
@@ -26,6 +27,7 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 def hopper_matmul(job: Job, config: Config) -> Any:
     """Launches the kernel."""
+    job = job.swapped() if config.is_swapped else job
     problem, scheduler = job.problem, job.scheduler(job.problem, config)
     a, b = job.feeds(config.tile_m, config.tile_n)
     loader = Loader(a.trimmed() if config.trims_a(problem) else a, b)
@@ -42,7 +44,7 @@ def hopper_matmul(job: Job, config: Config) -> Any:
         def consume() -> None:
             loader.a.clear_unused_rows(ring.buffers[0])
             consumer = _Consumer(job, config, loader, ring, warpgroup)
-            writer = Writer(ctx, job.fusion.result, mgpu.memref_slice(staging, warpgroup))
+            writer = Writer(ctx, job.fusion.result, mgpu.memref_slice(staging, warpgroup), config.is_swapped)
             if config.splits > 1:
                 scheduler.for_each_tile(lambda tile, _: consumer.add_to_splits(tile, writer, split_scratch))
             else:
@@ -58,7 +60,8 @@ def hopper_matmul(job: Job, config: Config) -> Any:
 
 def _split_sum(job: Job, config: Config) -> SplitSum:
     warpgroups, products = config.clusters * math.prod(config.cluster) * config.consumers, job.problem.products
-    return SplitSum(config.splits, warpgroups, products, (config.rows_per_consumer, config.tile_n // products))
+    shape = (config.rows_per_consumer, config.tile_n // products)
+    return SplitSum(config.splits, warpgroups, products, shape, is_stored_by_rows=not config.is_swapped)
 
 
 class _Consumer:
@@ -74,7 +77,7 @@ class _Consumer:
         return Place(tile.out, tile.rows).moved(self._number * self._shape[0], 0)
 
     def _products(self, tile: Tile, writer: Writer, *side_work: Any) -> list[mgpu.FragmentedArray]:
-        writer.prefetch(self._place(tile).corner, self._shape)
+        writer.prefetch(self._place(tile), self._shape)
         return self._job.products(self._mainloop.multiply(self._ring, self._number, tile, *side_work))
 
     def add_to_splits(self, tile: Tile, writer: Writer, scratch: Any) -> None:

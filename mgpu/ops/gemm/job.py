@@ -24,6 +24,11 @@ class Job:
     # Blackwell's own block scales, as its tensor cores take them.
     packed_scales: Sequence[mgpu.Prologue] = ()
 
+    def swapped(self) -> "Job":
+        """Returns `b @ a.mT`, whose tiles the writer must transpose."""
+        (b,) = self.bs
+        return dataclasses.replace(self, problem=self.problem.swapped(), a=b, bs=(self.a,))
+
     def feeds(self, a_rows: int, b_rows: int) -> tuple[Feed, Feed]:
         """Returns the two sides of a ring that holds that many rows of each."""
         routes, depth = self.problem.routes, self.problem.tile_k

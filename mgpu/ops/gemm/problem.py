@@ -66,6 +66,8 @@ class Problem:
     deferral: Deferral = Deferral.NOTHING
     # Whether the epilogue computes anything, for which it needs registers.
     has_epilogue: bool = False
+    # Whether TMA can store every output.
+    is_stored_by_tma: bool = True
     # Two for a gated unit, whose tiles hold the same columns of both products side by side.
     products: int = 1
     # Whether each step's product is added to the total outside the tensor cores, with its block scales if any.
@@ -87,3 +89,8 @@ class Problem:
     def is_staged(self) -> bool:
         """Whether some operand goes through registers."""
         return Route.STAGED in self.routes
+
+    def swapped(self) -> "Problem":
+        """Returns the problem whose result is this one's transpose."""
+        routes, alignments = self.routes[::-1], self.alignments[::-1]
+        return dataclasses.replace(self, m=self.n, n=self.m, routes=routes, alignments=alignments)

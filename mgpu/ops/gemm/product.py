@@ -48,6 +48,7 @@ def _problem(fusion: mgpu.Fusion, a: mgpu.Prologue, bs: Sequence[mgpu.Prologue],
     is_exact = options.is_precise and a.dtype == np.float32
     problem = Problem(tuple(batch), m, n, a.shape[-1], a.dtype, options.out_dtype, *ways, deferral)
     problem = dataclasses.replace(problem, has_epilogue=fusion.result.computes, products=len(bs), is_exact=is_exact)
+    problem = dataclasses.replace(problem, is_stored_by_tma=all(x.suits_tma() for x in fusion.result.outputs))
     # Blackwell's tensor cores keep all of an f32 sum.
     loses_bits = a.dtype.name.startswith("float8") and "wgmma" in mgpu.current_target().features
     # True f32 is summed a step at a time too, which rounds far less than one long chain.

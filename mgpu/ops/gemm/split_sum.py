@@ -29,12 +29,13 @@ class SplitSum:
     # Each has this many accumulators of this shape.
     parts: int
     shape: tuple[int, int]
+    is_stored_by_rows: bool = True
 
     @property
     def _width(self) -> int:
-        """The columns of a share. Its rows are as long as TMA can store them."""
+        """The columns of a share. Rows that are stored as such are as long as TMA can take them."""
         columns = self.shape[1]
-        widths = (8, 16, *range(32, columns, 32))
+        widths = (8, 16, *range(32, columns, 32)) if self.is_stored_by_rows else range(8, columns, 8)
         return next((x for x in widths if columns % x == 0 and columns // x <= self.splits), columns)
 
     @property

@@ -19,7 +19,8 @@ class MatmulConfig(NamedTuple):
 
 def choice_of(config: Config) -> MatmulConfig:
     """Returns what sets a configuration apart. The rest follows from the problem."""
-    return MatmulConfig(config.tile_m, config.tile_n, *config.cluster, config.splits)
+    order = -1 if config.is_swapped else 1
+    return MatmulConfig(*(config.tile_m, config.tile_n)[::order], *config.cluster[::order], config.splits)
 
 
 @dataclasses.dataclass(frozen=True)
