@@ -8,11 +8,12 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+
+from mgpu.compiler.whole_files import replace_file
 
 _Value = TypeVar("_Value")
 
@@ -91,18 +92,6 @@ def _write(path: Path, value: Any, share: int) -> None:
     path.parent.mkdir(exist_ok=True)
     _evict(path.parent, share - len(content))
     replace_file(path, content)
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Writes a file so that it appears whole or not at all."""
-    descriptor, partial = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".part", dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, 0o644)  # The folder's permissions say who shares the cache.
-            file.write(content)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
 
 
 def _evict(folder: Path, room: int) -> None:

@@ -6,6 +6,7 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any
 
+from mgpu.compiler.whole_files import replace_file
 from mgpu.tools import spelling
 
 
@@ -35,19 +36,23 @@ def output_path(text: str, suffixes: Sequence[str] = ()) -> pathlib.Path:
     return path
 
 
+def _is_device(path: pathlib.Path) -> bool:
+    """Returns whether a path is such as /dev/stdout or a pipe, which must not be replaced."""
+    return path.exists() and not path.is_file()
+
+
 def write(path: pathlib.Path, content: str | bytes) -> None:
     """Replaces a file. If that fails, as on a full disk, the old one stays."""
     data = content.encode(errors="replace") if isinstance(content, str) else content
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    draft = path.with_name(f".mgpu-{os.getpid()}")
     try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        if _is_device(path):
+            path.write_bytes(data)
+        else:
+            replace_file(pathlib.Path(os.path.realpath(path)), data)
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # Its own message would name the partial file.
+        raise OSError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def read_json(path: pathlib.Path) -> Any:

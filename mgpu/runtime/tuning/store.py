@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mgpu.compiler import disk_cache
+from mgpu.compiler.whole_files import replace_file
 from mgpu.runtime.tuning.call import stable_text
 from mgpu.runtime.tuning.results import Trial, Verdict
 
@@ -72,7 +73,7 @@ class Record:
         stored = {"version": FORMAT_VERSION, "problem": self._problem, "trials": rows, "winner": self.winner}
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            disk_cache.replace_file(self.path, json.dumps(stored, indent=1).encode())
+            replace_file(self.path, json.dumps(stored, indent=1).encode())
         except OSError as error:
             warnings.warn(f"autotune cannot store its results: {error}. Set MGPU_AUTOTUNE_DIR.", stacklevel=2)
             self.path = None
