@@ -7,9 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from mgpu.compiler import disk_cache, toolchain
+from mgpu.compiler import disk_cache, ptx_lines, toolchain
 from mgpu.ir import errors
-from mgpu.ir.locations import SourceLine
 from mgpu.ir.targets import Target
 
 _SOURCE = disk_cache.digest(__file__)
@@ -80,14 +79,9 @@ def _refusal(ptx: str, log: str, status: int) -> Exception:
         )
     error = ValueError(message)
     if place := re.search(r"line (\d+); (?:error|fatal)", log):
-        errors.locate(error, _source_line(ptx, int(place[1])))
+        sources = dict(enumerate((source for source, _ in ptx_lines.with_sources(ptx)), 1))
+        errors.locate(error, sources.get(int(place[1])))
     return error
-
-
-def _source_line(ptx: str, line_number: int) -> SourceLine | None:
-    before = re.findall(r"\.loc\s+(\d+) (\d+)", "\n".join(ptx.split("\n")[:line_number]))
-    files = dict(re.findall(r'\.file\s+(\d+) "(.*)"', ptx))
-    return SourceLine(files[before[-1][0]], int(before[-1][1])) if before and before[-1][0] in files else None
 
 
 def disassemble(cubin: bytes, with_lines: bool = False) -> str:

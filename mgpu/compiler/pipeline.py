@@ -12,6 +12,8 @@ from mgpu.compiler import assembler, codegen
 from mgpu.compiler.translate import translate
 from mgpu.ir.program import Program
 from mgpu.ir.targets import REGISTER_FILE, Target
+from mgpu.layouts.arithmetic import round_up
+from mgpu.layouts.groups import WARPGROUP_SIZE
 
 _CACHED_KERNELS = 128
 _MOST_REGISTERS = 255
@@ -149,7 +151,7 @@ class CompiledKernel:
     def check_registers(self, always: bool = False) -> None:
         """Raises what ptxas would for too many registers. Unless `always`, it runs only where that could happen."""
         # ptxas spills whatever else does not fit, but it cannot split one instruction's operands.
-        threads = math.ceil(math.prod(self._program.block) / 128) * 128
+        threads = round_up(math.prod(self._program.block), WARPGROUP_SIZE)
         budget = self._program.launch_registers or min(_MOST_REGISTERS, REGISTER_FILE // threads)
         if always or self._widest_instruction + _REGISTER_HEADROOM > budget:
             self._assembled()

@@ -32,9 +32,7 @@ def _find_cupti() -> str:
 
 def _call(name: str, argument: Any) -> None:
     function = getattr(native.library("launch"), f"mgpu_activity_{name}")
-    function.restype = ctypes.c_char_p
-    if error := function(argument):
-        raise RuntimeError(f"Cannot time kernels: {error.decode(errors='replace')}")
+    native.call(function, argument, context="Cannot time kernels: ")
 
 
 def _collect() -> list[Span]:

@@ -25,12 +25,6 @@ def _host_call(kernel: TracedKernel, platform: str, gpu: Any = None) -> _HostCal
     return _HostCall(words.tobytes(), len(words), code, len(code), call["entry"].encode())
 
 
-def _call(function: Any, *arguments: Any, context: str = "") -> None:
-    function.restype = ctypes.c_char_p
-    if error := function(*arguments):
-        raise RuntimeError(context + error.decode(errors="replace"))
-
-
 def _pointers(addresses: Sequence[int]) -> Any:
     return (ctypes.c_void_p * len(addresses))(*addresses)
 
@@ -43,7 +37,7 @@ class SimulatedKernel:
 
     def launch(self, addresses: Sequence[int]) -> None:
         """Runs it to its end, on one address for each buffer."""
-        _call(native.library("sim").mgpu_sim_launch, ctypes.byref(self._call), _pointers(addresses))
+        native.call(native.library("sim").mgpu_sim_launch, ctypes.byref(self._call), _pointers(addresses))
 
 
 class GpuKernel:
@@ -53,14 +47,14 @@ class GpuKernel:
         call = _host_call(kernel, "cuda", gpu)
         self._library, self._handle = native.library("launch"), ctypes.c_void_p()
         self._context = f"The kernel {kernel.program.entry} cannot run. "
-        _call(self._library.mgpu_kernel_create, ctypes.byref(call), ctypes.byref(self._handle))
+        native.call(self._library.mgpu_kernel_create, ctypes.byref(call), ctypes.byref(self._handle))
         self._unload = weakref.finalize(self, self._library.mgpu_kernel_destroy, self._handle)
         self._unload.atexit = False  # The driver may have shut down by then.
 
     def launch(self, addresses: Sequence[int], device: int, stream: int) -> None:
         """Enqueues it, on one address for each buffer."""
         arguments = self._handle, _pointers(addresses), device, ctypes.c_void_p(stream)
-        _call(self._library.mgpu_kernel_launch, *arguments, context=self._context)
+        native.call(self._library.mgpu_kernel_launch, *arguments, context=self._context)
 
     def keep_loaded(self) -> None:
         """Keeps the module for good, as a graph needs that may outlive this object."""

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mgpu.ir import errors
-from mgpu.lang.kernel import KernelSpec, LoweringSemantics
+from mgpu.lang.spec import KernelSpec, LoweringSemantics
 from mgpu.runtime import devices
 from mgpu.runtime.primitive import kernel_p
 from mgpu.runtime.traced import TracedKernel, Traces

@@ -31,6 +31,13 @@ def library(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(_path(name)))
 
 
+def call(function: Any, *arguments: Any, context: str = "") -> None:
+    """Calls a library's function that returns an error's text or null, and raises that text after `context`."""
+    function.restype = ctypes.c_char_p
+    if error := function(*arguments):
+        raise RuntimeError(context + error.decode(errors="replace"))
+
+
 @functools.cache
 def register_handler(platform: str) -> None:
     """Makes the custom call known on "cpu" or "cuda". JAX defers this until that platform starts."""

@@ -1,6 +1,7 @@
 """Text for a terminal or a pipe, through rich, which is imported only to print."""
 
 import contextlib
+import linecache
 import os
 import re
 import sys
@@ -70,3 +71,8 @@ def short_path(path: str) -> str:
 def short_line(line: SourceLine) -> str:
     """Returns `file.py:12`, with a short path."""
     return f"{short_path(line.file)}:{line.line}"
+
+
+def source_text(line: SourceLine) -> str:
+    """Returns the code on a line, without its indentation."""
+    return printable(linecache.getline(*line).strip())

@@ -133,7 +133,9 @@ class Builder:
         """Declares a function or an intrinsic, and calls it."""
         if name not in self.globals:
             self.globals[name] = f"declare {ty} @{name}({', '.join(argument.ty for argument in arguments)})"
-        text = f"call {flags}{ty} @{name}({', '.join(map(str, arguments))})"
+        return self._emit_call(ty, f"call {flags}{ty} @{name}({', '.join(map(str, arguments))})")
+
+    def _emit_call(self, ty: str, text: str) -> Val:
         if ty != "void":
             return self.emit(ty, text)
         self.do(text)
@@ -148,10 +150,7 @@ class Builder:
         """Calls inline PTX that is known to be well formed."""
         side_effect = "" if PURE in effects else "sideeffect "
         text = f'call {ty} asm {side_effect}"{ptx}", "{constraints}"({", ".join(map(str, arguments))}) {effects}'
-        if ty != "void":
-            return self.emit(ty, text)
-        self.do(text)
-        return Val(ty, "")
+        return self._emit_call(ty, text)
 
     def element(self, vector: Val, position: Val | int) -> Val:
         """Returns one element of a vector."""

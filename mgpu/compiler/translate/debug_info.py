@@ -7,6 +7,8 @@ from typing import Any
 from mgpu.compiler.translate.llvm_types import quoted
 from mgpu.ir import locations
 
+UNKNOWN_LINE = locations.SourceLine("<kernel>", 0)
+
 # ptxas cannot read quotes or escapes in a `.file` name.
 _UNSAFE_IN_FILE_NAME = re.compile(r'[^ -~]|["\\]')
 
@@ -19,7 +21,7 @@ class DebugInfo:
         self._scopes: dict[str, str] = {}
         self._lines: dict[locations.SourceLine, str] = {}
         self._attachments: dict[Any, str] = {}
-        self._home = home or locations.SourceLine("<kernel>", 0)
+        self._home = home or UNKNOWN_LINE
         file = self._file(self._home.file)
         # LineTablesOnly would make ptxas produce a debug build.
         unit = self.node(

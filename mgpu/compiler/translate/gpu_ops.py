@@ -10,8 +10,8 @@ from mgpu.compiler.translate.llvm_types import Val, lanes, literal, total_bits
 from mgpu.compiler.translate.memory import Ref
 from mgpu.ir.bindings import Operation
 from mgpu.ir.program import Program
+from mgpu.layouts.groups import WARP_SIZE
 
-WARP_SIZE = 32
 _SHARED_MEMORY = "$shared"
 
 # Each index register, and its extent along an axis.

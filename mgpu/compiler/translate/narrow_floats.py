@@ -41,13 +41,13 @@ def _format(dtype: np.dtype[Any]) -> _Format:
     return _Format(info.bits, info.nmant, bias, signed, *codes, infinity, code(-0.0) != 0)
 
 
-def _format_of(value: Value) -> _Format:
-    return _format(types.float_dtype(types.element_type(value.type)))
+def _dtype_of(value: Value) -> np.dtype[Any]:
+    return types.float_dtype(types.element_type(value.type))
 
 
 def float_info(value: Value) -> Any:
     """Returns the `finfo` of a float or a vector of floats, of any width."""
-    return ml_dtypes.finfo(types.float_dtype(types.element_type(value.type)))
+    return ml_dtypes.finfo(_dtype_of(value))
 
 
 def is_narrow(x: Val) -> bool:
@@ -57,7 +57,7 @@ def is_narrow(x: Val) -> bool:
 
 def widen(b: Builder, x: Val, source: Value) -> Val:
     """Converts the bits of `source`, a narrow float, to f32. That is always exact."""
-    form, floats = _format_of(source), like(x.ty, "float")
+    form, floats = _format(_dtype_of(source)), like(x.ty, "float")
     word = b.cast("zext", x, like(x.ty, "i32"))
     if not form.signed:  # A bare exponent.
         exponent = b.select(b.compare("icmp eq", word, 0), 1 << 22, b.binary("shl", word, 23))
@@ -77,7 +77,7 @@ def widen(b: Builder, x: Val, source: Value) -> Val:
 
 def narrow(b: Builder, x: Val, destination: Value) -> Val:
     """Rounds a float once, to nearest even, into the type of `destination`."""
-    form = _format_of(destination)
+    form = _format(_dtype_of(destination))
     if not form.signed:
         raise NotImplementedError(
             f"Rounding to {destination.type} needs a direction. Convert with FragmentedArray.astype instead."

@@ -4,6 +4,7 @@ import re
 
 from mgpu.compiler.translate.builder import Builder, rule
 from mgpu.compiler.translate.control_ops import Join, guarded
+from mgpu.compiler.translate.debug_info import UNKNOWN_LINE
 from mgpu.compiler.translate.float_ops import convert_float, wide_operand
 from mgpu.compiler.translate.llvm_types import Val, lanes, literal, scalar_bits
 from mgpu.ir import locations, types
@@ -60,7 +61,7 @@ def _printf(b: Builder, op: Operation, *operands: Val) -> None:
 
 @rule("cf.assert")
 def _assert(b: Builder, op: Operation, condition: Val) -> None:
-    where = locations.source_line(op.location) or locations.SourceLine("<kernel>", 0)
+    where = locations.source_line(op.location) or UNKNOWN_LINE
     passed = Join(b, [])
     with guarded(b, b.binary("xor", condition, 1), passed, []):
         message = b.string(op.attributes["msg"].value.replace("\0", "\\0"))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mgpu.ir import errors, types
-from mgpu.runtime import devices
+from mgpu.runtime import devices, samples
 from mgpu.runtime.kernels import describe
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
@@ -113,11 +113,9 @@ def _sample(shape: Any, array: Any, rng: np.random.Generator) -> Any:
     if jnp.issubdtype(dtype, jax.dtypes.extended):
         raise TypeError(f"autotune cannot take an array of {dtype}. Pass jax.random.key_data of it.")
     if jnp.issubdtype(dtype, jnp.inexact):
-        values = np.asarray(rng.standard_normal(shape.shape, np.float32))
-        return np.asarray(values if float(jnp.finfo(dtype).min) < 0 else np.abs(values), dtype)
-    if dtype == np.bool_ or types.dtype_bitwidth(dtype) <= 8:
-        least, most = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-        return np.asarray(rng.integers(least, most + 1, shape.shape, np.int16)).astype(dtype)
+        return samples.normal(shape, rng)
+    if types.dtype_bitwidth(dtype) <= 8:
+        return samples.uniform(shape, rng, -128, 255)
     if not _is_known(array):
         raise TypeError(
             f"autotune needs values for the argument of {describe(shape)}, which may hold indices or lengths. Give it "

@@ -1,5 +1,6 @@
 """A kernel's code at each stage, cut into the stretches that come from one line of Python."""
 
+import collections
 import functools
 import itertools
 import re
@@ -7,20 +8,21 @@ import urllib.parse
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
-from mgpu.compiler import assembler
+from mgpu.compiler import assembler, ptx_lines
 from mgpu.compiler.pipeline import CompiledKernel
 from mgpu.ir.locations import SourceLine
 
 STAGES = ("mlir", "llvm", "ptx", "sass")
 
 _Lines = Iterable[tuple[SourceLine | None, str]]
-_Place = Callable[[str, str], SourceLine | None]
+_Place = Callable[[str, int], SourceLine | None]
 
 _MLIR_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)")
 _MLIR_FILE = re.compile(r'"([^"]*)":(\d+):')
 _MLIR_LOCATION = re.compile(r' loc\((?:#loc\d*|unknown|"(?:[^"]*)"(?:\(#loc\d*\)|:[\d: to]+))\)')
 _ITEM = r"[\w%$=<>#.]++(?: [\w%$=<>#.]++){0,3}+, ?"
 _LONG_LIST = re.compile(rf"(?<![\w%$=<>#.])((?:{_ITEM}){{3}})((?:{_ITEM}){{12,}})")
+_PTX_MARKER = re.compile(r"\s*(\.loc\s.*|// (begin|end) inline asm)|\$L__(tmp|func_)\w+:")
 _OPCODE = re.compile(r"^/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([A-Z][A-Z0-9_]*)", re.M)
 
 
@@ -75,7 +77,7 @@ def _llvm_lines(text: str, place: _Place) -> _Lines:
     def source(node: str) -> SourceLine | None:
         location = re.search(r"DILocation\(line: (\d+).*?scope: (!\d+)", nodes[node])
         file = location and re.search(r"file: (!\d+)", nodes[location[2]])
-        return place(nodes[file[1]].split('"')[1], location[1]) if location and file else None
+        return place(nodes[file[1]].split('"')[1], int(location[1])) if location and file else None
 
     for line in text.split("\n"):
         attachment = re.search(r", !dbg (!\d+)", line)
@@ -83,14 +85,9 @@ def _llvm_lines(text: str, place: _Place) -> _Lines:
 
 
 def _ptx_lines(text: str, place: _Place) -> _Lines:
-    files, source = dict(re.findall(r'^\s*\.file\s+(\d+) "(.*)"', text, re.M)), None
-    for line in text.split("\n"):
-        if location := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
-            source = place(files[location[1]], location[2])
-        elif line.startswith("$L__func_end"):
-            source = None
-        elif not re.fullmatch(r"\s*// (begin|end) inline asm|\$L__(tmp|func_)\w+:", line):
-            yield source, line
+    for source, line in ptx_lines.with_sources(text):
+        if not _PTX_MARKER.fullmatch(line):
+            yield source and place(*source), line
 
 
 def _sass_lines(text: str, place: _Place, products: Container[SourceLine | None]) -> _Lines:
@@ -98,7 +95,7 @@ def _sass_lines(text: str, place: _Place, products: Container[SourceLine | None]
     source = product = None
     for line in (line.strip() for line in text.split("\n")):
         if location := re.match(r'//## File "(.*?)", line (\d+)', line):
-            source = place(location[1], location[2])
+            source = place(location[1], int(location[2]))
             product = source if source in products else product
         elif instruction := re.match(r"(/\*[0-9a-f]+\*/)\s+(@\S+)?\s*(.*)", line):
             address, guard, rest = instruction.groups("")
@@ -124,6 +121,14 @@ class Listings:
         """What ptxas made, and what it had to say."""
         return assembler.assemble(self.kernel.ptx, self.kernel.program.target)
 
+    @functools.cached_property
+    def opcodes(self) -> dict[SourceLine | None, list[str]]:
+        """The SASS instructions that each line of Python makes."""
+        by_line = collections.defaultdict[SourceLine | None, list[str]](list)
+        for stretch in self.stage("sass"):
+            by_line[stretch.source] += stretch.opcodes
+        return dict(by_line)
+
     def stage(self, name: str) -> list[Stretch]:
         """Returns one of STAGES."""
         if name not in self._stages:
@@ -136,8 +141,8 @@ class Listings:
         # From LLVM on, some characters of a file's name are quoted as in a URL.
         files = {urllib.parse.unquote(x.source.file): x.source.file for x in self.stage("mlir") if x.source}
 
-        def place(file: str, line: str) -> SourceLine | None:
-            return SourceLine(files.get(urllib.parse.unquote(file), file), int(line)) if int(line) else None
+        def place(file: str, line: int) -> SourceLine | None:
+            return SourceLine(files.get(urllib.parse.unquote(file), file), line) if line else None
 
         if stage == "sass":
             products = {source for source, text in self.stage("ptx") if "wgmma.mma_async" in text}

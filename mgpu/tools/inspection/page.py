@@ -46,9 +46,6 @@ def _stage(stage: str, stretches: Sequence[Stretch], numbers: Mapping[SourceLine
 
 
 def _python(listings: Listings, numbers: Mapping[SourceLine, int]) -> Iterator[str]:
-    instructions = collections.Counter[SourceLine | None]()
-    for stretch in listings.stage("sass"):
-        instructions[stretch.source] += len(stretch.opcodes)
     for file, _ in collections.Counter(line.file for line in numbers).most_common():
         yield f"<h3>{escape(terminal.short_path(file))}</h3>"
         lines = _coloured_lines("".join(linecache.getlines(file)).rstrip("\n"), "python")[:-1]
@@ -57,7 +54,7 @@ def _python(listings: Listings, numbers: Mapping[SourceLine, int]) -> Iterator[s
         for number, code in enumerate(lines, 1):
             line = SourceLine(file, number)
             link = f' data-line="{numbers[line]}"' if line in numbers else ""
-            count = f'<b title="SASS instructions">{instructions[line] or ""}</b>'
+            count = f'<b title="SASS instructions">{len(listings.opcodes.get(line, ())) or ""}</b>'
             indent = len(code) - len(code.lstrip(" "))
             yield f'<div{link} style="--hang:{indent + 14}ch"><i>{number}</i>{count}{code}</div>'
 

@@ -1,21 +1,20 @@
 """What a kernel takes, as plain sections that the terminal and the page both show."""
 
 import collections
+import functools
 import itertools
-import linecache
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mgpu.ir import occupancy
-from mgpu.ir.locations import SourceLine
 from mgpu.ir.program import Allocation, Program
 from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.naming import shape_text
 from mgpu.layouts.tensor_memory import TMEM_MAX_COLS
 from mgpu.tools.inspection.listings import Listings
-from mgpu.tools.terminal import counted, printable, short_line
+from mgpu.tools.terminal import counted, printable, short_line, source_text
 
 # An opcode belongs to the first family that matches all of it.
 _FAMILIES = {
@@ -102,15 +101,13 @@ def _occupancy(program: Program, registers: int) -> Section:
     return Section("Occupancy", text, rows)
 
 
+@functools.cache
 def _family(opcode: str) -> str:
     return next(family for family, pattern in _FAMILIES.items() if re.fullmatch(pattern, opcode))
 
 
-def _instructions(listings: Listings) -> Iterator[Section]:
-    by_line: dict[SourceLine | None, list[str]] = collections.defaultdict(list)
-    for stretch in listings.stage("sass"):
-        by_line[stretch.source] += stretch.opcodes
-    opcodes = collections.Counter(opcode for group in by_line.values() for opcode in group)
+def _instruction_mix(listings: Listings) -> Section:
+    opcodes = collections.Counter(itertools.chain(*listings.opcodes.values()))
     families: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for opcode, count in opcodes.items():
         families[_family(opcode)][opcode] = count
@@ -118,23 +115,24 @@ def _instructions(listings: Listings) -> Iterator[Section]:
     for family, members in sorted(families.items(), key=lambda item: -item[1].total()):
         commonest = ", ".join(f"{opcode} {count}" for opcode, count in members.most_common(_OPCODES_NAMED))
         rows.append(Row(family, f"{members.total():,}", (0, members.total() / total), commonest))
-    yield Section("Instructions", f"{total:,} in the SASS, counting each loop once", rows)
+    return Section("Instructions", f"{total:,} in the SASS, counting each loop once", rows)
 
-    for title, text, counts in (
-        ("Longest lines", "the instructions that each makes", {x: len(group) for x, group in by_line.items()}),
-        (
-            "Local memory",
-            "the lines that load or store spills and allocas",
-            {x: sum(opcode in ("LDL", "STL") for opcode in group) for x, group in by_line.items()},
-        ),
-    ):
-        largest = sorted(((count, line) for line, count in counts.items() if line and count), reverse=True)
-        rows = [
-            Row(short_line(line), f"{count:,}", (0, count / total), printable(linecache.getline(*line).strip()))
-            for count, line in largest[:_LINES_NAMED]
-        ]
-        if rows:
-            yield Section(title, text, rows)
+
+def _lines_with_most(listings: Listings, is_counted: Callable[[str], bool]) -> list[Row]:
+    total = sum(map(len, listings.opcodes.values()))
+    counts = [(sum(map(is_counted, opcodes)), line) for line, opcodes in listings.opcodes.items() if line]
+    return [
+        Row(short_line(line), f"{count:,}", (0, count / total), source_text(line))
+        for count, line in sorted(counts, reverse=True)[:_LINES_NAMED]
+        if count
+    ]
+
+
+def _costly_lines(listings: Listings) -> Iterator[Section]:
+    if rows := _lines_with_most(listings, lambda opcode: True):
+        yield Section("Longest lines", "the instructions that each makes", rows)
+    if rows := _lines_with_most(listings, lambda opcode: _family(opcode) == "local memory"):
+        yield Section("Local memory", "the lines that load or store spills and allocas", rows)
 
 
 def sections(listings: Listings) -> list[Section]:
@@ -146,5 +144,6 @@ def sections(listings: Listings) -> list[Section]:
         *(Section("Warning", note) for note in listings.binary.notes),
         *_memories(program),
         _occupancy(program, listings.binary.registers),
-        *_instructions(listings),
+        _instruction_mix(listings),
+        *_costly_lines(listings),
     ]

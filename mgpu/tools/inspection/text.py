@@ -1,6 +1,5 @@
 """A summary or a stage, in a terminal."""
 
-import linecache
 import math
 from collections.abc import Sequence
 
@@ -59,7 +58,7 @@ def show_stage(title: str, stage: str, stretches: Sequence[Stretch]) -> None:
     comment(title)
     for stretch in stretches:
         if source := stretch.source:
-            comment(f"{terminal.short_line(source)}: {terminal.printable(linecache.getline(*source).strip())}")
+            comment(f"{terminal.short_line(source)}: {terminal.source_text(source)}")
         if has_colour:
             print(pygments.highlight(stretch.abridged + "\n", stage_lexer, TerminalFormatter()), end="")
         else:

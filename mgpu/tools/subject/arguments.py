@@ -1,7 +1,6 @@
 """Arguments as they are written after `--args`, and arrays to stand for them."""
 
 import ast
-import math
 import os
 import re
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from mgpu.ir import types
+from mgpu.runtime import samples
 from mgpu.tools import spelling
 
 _ARRAY = re.compile(r"([A-Za-z]\w*)\s*(?::(.*)|(\[.*\]))")
@@ -47,8 +47,7 @@ def generated(shapes: list[Any], seed: int, largest_integer: int) -> list[Any]:
     rng = np.random.default_rng(seed)
 
     def draw(x: jax.ShapeDtypeStruct) -> Any:
-        if types.is_signed(x.dtype) is None:
-            return rng.standard_normal(math.prod(x.shape), np.float32).astype(x.dtype).reshape(x.shape)
-        return rng.integers(0, largest_integer, x.shape, np.int32, endpoint=True).astype(x.dtype)
+        is_float = types.is_signed(x.dtype) is None
+        return samples.normal(x, rng) if is_float else samples.uniform(x, rng, 0, largest_integer)
 
     return [draw(x) if isinstance(x, jax.ShapeDtypeStruct) else x for x in shapes]

@@ -1,0 +1,18 @@
+"""Reads PTX's `.file` and `.loc` directives back."""
+
+import re
+from collections.abc import Iterator
+
+from mgpu.ir.locations import SourceLine
+
+
+def with_sources(ptx: str) -> Iterator[tuple[SourceLine | None, str]]:
+    """Yields each line of PTX, after the line of Python behind it. A file's name stays quoted as the PTX has it."""
+    files, source = dict(re.findall(r'^\s*\.file\s+(\d+) "(.*)"', ptx, re.M)), None
+    for line in ptx.split("\n"):
+        if location := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
+            file, number = files.get(location[1]), int(location[2])
+            source = SourceLine(file, number) if file and number else None
+        elif line.startswith("$L__func_end"):
+            source = None
+        yield source, line
