@@ -1,12 +1,13 @@
 """What `uses_pdl` gives a chain of small matmuls: under XLA and PyTorch, on a stream and in a CUDA graph."""
 
+import functools
 import importlib.util
 import statistics
-import sys
 import time
 
 import jax
 import numpy as np
+from harness import in_turns, require_gpu
 
 import mgpu
 
@@ -73,32 +74,28 @@ def microseconds_per_matmul(start, fetch):
     return (time.perf_counter() - begin) / (CALLS * CHAIN) * 1e6
 
 
-def prepare():
-    """Yields each setting's name, and its chain without and with dependent launches, once their results are right."""
+def compare(build, rows, side):
+    """Returns the microseconds of a matmul without and with dependent launches, once both chains are right."""
+    x = np.random.default_rng(0).standard_normal((rows, side)).astype(np.float16)
+    rotation = np.roll(np.eye(side, dtype=np.float16), 1, axis=1)
+    timers = {}
+    for name, uses_pdl in (("plain", False), ("early", True)):
+        start, fetch = build(x, rotation, uses_pdl)
+        np.testing.assert_array_equal(fetch(start()), np.roll(x, CHAIN, axis=1))
+        timers[name] = functools.partial(microseconds_per_matmul, start, fetch)
+    return map(statistics.median, in_turns(timers, ROUNDS).values())
+
+
+if __name__ == "__main__":
+    gpu = require_gpu()
     settings = {
-        "XLA's default graph": lambda *args: under_xla(*args, {}),
-        "XLA without graphs": lambda *args: under_xla(*args, {"xla_gpu_enable_command_buffer": ""}),
+        "XLA's default graph": functools.partial(under_xla, options={}),
+        "XLA without graphs": functools.partial(under_xla, options={"xla_gpu_enable_command_buffer": ""}),
     }
     if importlib.util.find_spec("torch"):
         settings["PyTorch's graph"] = in_torch_graph
     for rows, side in SHAPES:
-        x = np.random.default_rng(0).standard_normal((rows, side)).astype(np.float16)
-        rotation = np.roll(np.eye(side, dtype=np.float16), 1, axis=1)
         for name, build in settings.items():
-            pair = [build(x, rotation, uses_pdl) for uses_pdl in (False, True)]
-            for start, fetch in pair:
-                np.testing.assert_array_equal(fetch(start()), np.roll(x, CHAIN, axis=1))
-            yield f"{rows}x{side}x{side}, {name}", pair
-
-
-def report(name, pair):
-    times = [[microseconds_per_matmul(*side) for side in pair] for _ in range(ROUNDS)]
-    plain, early = map(statistics.median, zip(*times, strict=True))
-    print(f"{jax.devices()[0].device_kind} {name}: {plain:.2f} us, with uses_pdl {early:.2f} us, {plain / early:.2f}x")
-
-
-if __name__ == "__main__":
-    if jax.default_backend() != "gpu":
-        sys.exit("This benchmark needs a Hopper GPU.")
-    for setting in prepare():
-        report(*setting)
+            plain, early = compare(build, rows, side)
+            times = f"{plain:.2f} us, with uses_pdl {early:.2f} us, {plain / early:.2f}x"
+            print(f"{gpu} {rows}x{side}x{side}, {name}: {times}")

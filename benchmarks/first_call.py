@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from harness import in_turns, require_gpu
 
 SIDE, ROUNDS = 4096, 3
 
@@ -33,8 +34,7 @@ SIDES = {"mgpu": mgpu_matmul, "Mosaic GPU": mosaic_matmul}
 
 def time_first_call(name: str) -> float:
     """Imports, and the start of JAX's backend, come before the clock."""
-    if jax.default_backend() != "gpu":
-        sys.exit("This benchmark needs a GPU.")
+    require_gpu()
     matmul = jax.jit(SIDES[name]())
     a = jax.random.normal(jax.random.key(0), (SIDE, SIDE), jnp.bfloat16).block_until_ready()
     start = time.perf_counter()
@@ -42,14 +42,18 @@ def time_first_call(name: str) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
+def in_fresh_process(name: str) -> float:
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    times: dict[str, list[float]] = {name: [] for name in SIDES}
-    for turn in range(ROUNDS):
-        for name in sorted(SIDES, reverse=bool(turn % 2)):
-            with tempfile.TemporaryDirectory() as empty_cache:
-                cold = environment | {"MGPU_CACHE_DIR": empty_cache}
-                times[name].append(float(subprocess.check_output([sys.executable, __file__, name], env=cold)))
+    with tempfile.TemporaryDirectory() as empty_cache:
+        cold = environment | {"MGPU_CACHE_DIR": empty_cache}
+        run = subprocess.run([sys.executable, __file__, name], env=cold, stdout=subprocess.PIPE, check=False)
+    if run.returncode:  # It has said why.
+        sys.exit(run.returncode)
+    return float(run.stdout)
+
+
+def main() -> None:
+    times = in_turns({name: functools.partial(in_fresh_process, name) for name in SIDES}, ROUNDS)
     print(f"jax {jax.__version__}: first call of a {SIDE}^3 bf16 matmul, median of {ROUNDS} fresh processes")
     for name, seconds in times.items():
         print(f"{name:12} {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")

@@ -1,7 +1,7 @@
 """The cost of one launch in a jitted chain of small kernels: mgpu's and Mosaic GPU's, beside XLA's own."""
 
+import functools
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,7 @@ import jax
 import jax.experimental.mosaic.gpu as mosaic
 import jax.numpy as jnp
 import numpy as np
+from harness import in_turns, require_gpu
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
@@ -52,19 +53,16 @@ def microseconds_per_launch(chain: Callable[[jax.Array], jax.Array], x: jax.Arra
 
 
 def main() -> None:
-    if jax.default_backend() != "gpu":
-        sys.exit("This benchmark needs a GPU.")
+    gpu = require_gpu()
     steps = {"XLA": lambda x: x + 1, "mgpu": increment(mgpu), "Mosaic GPU": mosaic_increment()}
     chains = {name: chained(step) for name, step in steps.items()}
     x = jnp.zeros(X.shape, X.dtype)
     for chain in chains.values():
         np.testing.assert_array_equal(chain(x), CHAIN)
         microseconds_per_launch(chain, x)
-    times: dict[str, list[float]] = {name: [] for name in chains}
-    for turn in range(ROUNDS):
-        for name in sorted(chains, reverse=bool(turn % 2)):
-            times[name].append(microseconds_per_launch(chains[name], x))
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}: wall time of a launch, median of {ROUNDS} rounds")
+    timers = {name: functools.partial(microseconds_per_launch, chain, x) for name, chain in chains.items()}
+    times = in_turns(timers, ROUNDS)
+    print(f"{gpu}, jax {jax.__version__}: wall time of a launch, median of {ROUNDS} rounds")
     for name, chain in chains.items():
         # Counted last, because CUPTI slows launches down.
         launches = len(mgpu.profiler.measure(chain, aggregate=False)(x)[1])

@@ -9,6 +9,7 @@ import functools
 import statistics
 
 import jax
+from harness import require_gpu
 
 from mgpu import ops
 from mgpu.tools import bench
@@ -22,8 +23,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    if jax.default_backend() == "cpu":
-        parser.error("JAX found no GPU, and the simulator says nothing of speed.")
+    require_gpu()
 
     workload = WORKLOADS["matmul"]
     case = workload.build(tuple(options.sides), "bfloat16", transpose_b=options.transpose_b)
@@ -31,7 +31,7 @@ def main() -> None:
     for config in ops.matmul_configs(*case.inputs, transpose_b=options.transpose_b)[: options.count]:
         ours = jax.jit(functools.partial(ops.matmul, transpose_b=options.transpose_b, config=config))
         timed = bench.compare(workload, dataclasses.replace(case, ours=ours), options.rounds)
-        print(f"{1e3 * statistics.median(timed.ours):12.1f}  {statistics.median(timed.speedups):17.3f}  {config}")
+        print(f"{1e3 * statistics.median(timed.ours):12.1f}  {timed.ratio:17.3f}  {config}")
 
 
 if __name__ == "__main__":

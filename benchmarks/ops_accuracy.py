@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from harness import require_gpu
 
 from mgpu import ops
 from mgpu.tools import bench
@@ -63,6 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", choices=["attention", "rows"])
     family = parser.parse_args().family
+    require_gpu()
     print("bf16, normal inputs: mgpu's error / the peer's, for each result")
     if family == "attention":
         ratios = [attention_ratio(name, *case) for name, case in ATTENTION.items()]

@@ -1,14 +1,15 @@
 """Times the matmul that is built on `mgpu.gemm` against cuBLAS, with each earlier target's PTX on this GPU."""
 
 import argparse
-import statistics
 
 import jax
 import jax.numpy as jnp
+from harness import require_gpu
 
 import mgpu
 from mgpu.tools import bench
 from mgpu.tools.workloads import WORKLOADS, Case
+from mgpu.tools.workloads.matmul import with_cublas
 
 # A target, or None for the GPU's own, the operands' type, and the precision.
 ROWS = (
@@ -27,9 +28,7 @@ def case_of(side: int, target: str, dtype: str, precision: str | None) -> Case:
         with mgpu.target(target):
             return product(a, b)
 
-    peer = jax.jit(
-        lambda a, b: jnp.matmul(a, b, precision=precision), compiler_options={"xla_gpu_enable_triton_gemm": False}
-    )
+    peer = with_cublas(lambda a, b: jnp.matmul(a, b, precision=precision))
     return Case((jax.ShapeDtypeStruct((side, side), dtype),) * 2, ours, peer, 2 * side**3)
 
 
@@ -38,14 +37,15 @@ def main() -> None:
     parser.add_argument("sides", type=int, nargs="*", default=[4096])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
+    require_gpu()
     jax.config.update("jax_enable_x64", True)
     for side in options.sides:
         for target, dtype, precision in ROWS:
             target = target or mgpu.current_target().name
             case = case_of(side, target, dtype, precision)
             times = bench.compare(WORKLOADS["matmul"], case, options.rounds)
-            rates = f"{bench.rate(case, times.ours):.1f} TFLOP/s, cuBLAS {bench.rate(case, times.peer):.1f}"
-            print(f"{side}³ {target} {dtype} {precision or ''}: {rates}, ratio {statistics.median(times.speedups):.2f}")
+            rates = "{:.1f} TFLOP/s, cuBLAS {:.1f}".format(*times.rates(case.work))
+            print(f"{side}³ {target} {dtype} {precision or ''}: {rates}, ratio {times.ratio:.2f}")
 
 
 if __name__ == "__main__":

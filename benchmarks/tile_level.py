@@ -2,13 +2,11 @@
 
 import pathlib
 import runpy
-import statistics
-import sys
 import types
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from harness import require_gpu
 
 import mgpu
 from mgpu.tools import bench
@@ -81,13 +79,12 @@ def case(m, n, k):
 WORKLOAD = Workload(case, "MxNxK", SHAPES, ("bfloat16",), {}, peer="the lane level", peer_kernels="lane_matmul")
 
 if __name__ == "__main__":
-    if jax.default_backend() != "gpu":
-        sys.exit("This benchmark needs a Hopper GPU.")
+    gpu = require_gpu()
     for shape in SHAPES:
         pair = case(*shape)
         times = bench.compare(WORKLOAD, pair, ROUNDS)
-        rates = [bench.rate(pair, side) for side in (times.ours, times.peer)]
+        tile_level, lane_level = times.rates(pair.work)
         print(
-            f"{jax.devices()[0].device_kind} {shape}: tile level {rates[0]:.0f} TFLOP/s, lane level {rates[1]:.0f}, "
-            f"{statistics.median(times.speedups):.3f}x ({min(times.speedups):.3f} to {max(times.speedups):.3f})"
+            f"{gpu} {shape}: tile level {tile_level:.0f} TFLOP/s, lane level {lane_level:.0f}, "
+            f"{times.ratio:.3f}x ({min(times.speedups):.3f} to {max(times.speedups):.3f})"
         )

@@ -4,9 +4,10 @@ import argparse
 import dataclasses
 import pathlib
 import runpy
-import statistics
 from collections.abc import Callable
 from typing import Any
+
+from harness import require_gpu
 
 from mgpu.tools import bench
 from mgpu.tools.workloads import WORKLOADS
@@ -23,13 +24,14 @@ def main() -> None:
     parser.add_argument("side", type=int, nargs="?", default=4096, help="a multiple of 256")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
+    require_gpu()
     workload = WORKLOADS["matmul"]
     problem = workload.build((options.side,) * 3, "bfloat16")
     for name, matmul in steps().items():
         case = dataclasses.replace(problem, ours=matmul)
         times = bench.compare(workload, case, options.rounds)
-        rates = f"{bench.rate(case, times.ours):6.1f} TFLOP/s, cuBLAS {bench.rate(case, times.peer):.1f}"
-        print(f"{name:26} {rates}, ratio {statistics.median(times.speedups):.3f}", flush=True)
+        rates = "{:6.1f} TFLOP/s, cuBLAS {:.1f}".format(*times.rates(case.work))
+        print(f"{name:26} {rates}, ratio {times.ratio:.3f}", flush=True)
 
 
 if __name__ == "__main__":

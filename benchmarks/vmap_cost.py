@@ -1,11 +1,12 @@
 """A TMA copy under `jax.vmap`, against the same blocks with the batch written into the kernel by hand."""
 
+import functools
 import math
 import statistics
-import sys
 
 import jax
 import numpy as np
+from harness import in_turns, require_gpu
 
 import mgpu
 
@@ -31,25 +32,24 @@ def copier(shape, tile):
     return mgpu.as_gpu_kernel(body, (shape[0] // tile[0], 1, 1), (32, 1, 1), x, x, (buffer, mgpu.Barrier(1)))
 
 
-def prepare():
-    for name, (shape, tile) in SHAPES.items():
-        x = jax.numpy.arange(BATCH * math.prod(shape), dtype=np.float32).reshape(BATCH, *shape)
-        flat = x.reshape(-1, *shape[1:])
-        sides = [(jax.jit(jax.vmap(copier(shape, tile))), x), (copier(flat.shape, tile), flat)]
-        copied = (slice(None), *(slice(0, size) for size in tile[1:]))
-        for function, argument in sides:
-            assert (function(argument).reshape(flat.shape)[copied] == flat[copied]).all()
-        yield name, sides
+def microseconds(function, x):
+    return mgpu.profiler.measure(function)(x)[1] * 1e3
 
 
-def report(name, sides):
-    times = [[mgpu.profiler.measure(function)(x)[1] * 1e3 for function, x in sides] for _ in range(ROUNDS)]
-    mapped, by_hand = map(statistics.median, zip(*times, strict=True))
-    print(f"{jax.devices()[0].device_kind}, {name}: vmap {mapped:.1f} us, by hand {by_hand:.1f} us")
+def compare(shape, tile):
+    """Returns the microseconds under vmap and by hand, once both copies are right."""
+    x = jax.numpy.arange(BATCH * math.prod(shape), dtype=np.float32).reshape(BATCH, *shape)
+    flat = x.reshape(-1, *shape[1:])
+    sides = {"vmap": (jax.jit(jax.vmap(copier(shape, tile))), x), "by hand": (copier(flat.shape, tile), flat)}
+    copied = (slice(None), *(slice(0, size) for size in tile[1:]))
+    for function, argument in sides.values():
+        assert (function(argument).reshape(flat.shape)[copied] == flat[copied]).all()
+    timers = {name: functools.partial(microseconds, *side) for name, side in sides.items()}
+    return map(statistics.median, in_turns(timers, ROUNDS).values())
 
 
 if __name__ == "__main__":
-    if jax.default_backend() != "gpu":
-        sys.exit("This benchmark needs a GPU with TMA.")
-    for case in prepare():
-        report(*case)
+    gpu = require_gpu()
+    for name, shapes in SHAPES.items():
+        mapped, by_hand = compare(*shapes)
+        print(f"{gpu}, {name}: vmap {mapped:.1f} us, by hand {by_hand:.1f} us")
