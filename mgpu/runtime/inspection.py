@@ -9,6 +9,7 @@ from jax.extend import core
 
 from mgpu.compiler import dumps
 from mgpu.compiler.pipeline import CompiledKernel
+from mgpu.ir.program import Program
 from mgpu.runtime import devices
 from mgpu.runtime.primitive import kernel_p
 from mgpu.runtime.traced import TracedKernel
@@ -33,13 +34,15 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> st
     `fn` is a kernel, or any JAX function that calls kernels followed by its arguments. For a fused kernel it also
     says which of its neighbours were left out, and why.
     """
-    accounts = []
-    for kernel in dict.fromkeys(traced_calls(fn, args or getattr(fn, "argument_shapes", ()), target)):
-        inference = kernel.program.inference
-        account = (inference and inference.explanation) or "It has no tile-level ops: its code names every layout."
-        title = f"Kernel {kernel.program.entry}, for {kernel.program.target.name}"
-        accounts.append("\n".join((title, *kernel.program.notes, account)))
-    return "\n\n".join(accounts) or "It calls no kernel."
+    kernels = dict.fromkeys(traced_calls(fn, args or getattr(fn, "argument_shapes", ()), target))
+    return "\n\n".join(explanation(kernel.program) for kernel in kernels) or "It calls no kernel."
+
+
+def explanation(program: Program) -> str:
+    """Returns what `explain` says of one kernel."""
+    inference = program.inference
+    account = (inference and inference.explanation) or "It has no tile-level ops: its code names every layout."
+    return "\n".join((f"Kernel {program.entry}, for {program.target.name}", *program.notes, account))
 
 
 def traced_calls(fn: Callable[..., Any], args: Any, target: str | None) -> Iterator[TracedKernel]:

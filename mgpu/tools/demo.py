@@ -24,31 +24,33 @@ def _tensor_core_lines(sass: str) -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The demo takes none."""
-    parser.set_defaults(run=lambda options: run())
+    parser.set_defaults(run=_run)
 
 
-def run() -> None:
+def _run(options: argparse.Namespace) -> None:
     """Multiplies two matrices on the GPU if there is one, and otherwise in the simulator."""
     gpu, workload = devices.gpu_in_use(), WORKLOADS["matmul"]
     side = _GPU_SIDE if gpu else _SIMULATOR_SIDE
-    case = workload.build((side,) * 3, "bfloat16")
+    target = mgpu.current_target()
+    dtype = "bfloat16" if "bf16" in target.features else "float16"  # Whichever its tensor cores take.
+    case = workload.build((side,) * 3, dtype)
     a, b = bench.random_inputs(case)
     where = gpu.device_kind if gpu else "the simulator, as JAX has no GPU"
-    print(f"mgpu.ops.matmul, {side}x{side}x{side} in bf16, built for {mgpu.current_target().name}, on {where}")
+    print(f"mgpu.ops.matmul, {side}x{side}x{side} in {dtype}, built for {target.name}, on {where}")
 
     start = time.perf_counter()
     product = case.ours(a, b).block_until_ready()
     print(f"first call   {time.perf_counter() - start:.2f} s, compilation included")
     error = float(bench.relative_error(product, jnp.matmul(a, b, preferred_element_type=jnp.float32)))
-    print(f"error        {error:.1e} of the largest value, against jnp.matmul (bf16 rounds by up to {2**-8:.1e})")
+    rounding = f"{dtype} rounds by up to {float(jnp.finfo(dtype).eps) / 2:.1e}"
+    print(f"error        {error:.1e} of the largest value, against jnp.matmul ({rounding})")
     if not error <= case.tolerance:
-        raise bench.BenchmarkError("The product is wrong.")
+        raise bench.BenchmarkError("The product is wrong. Please report that, with the output of `mgpu doctor`.")
 
     (kernel,) = mgpu.compile(case.ours, a, b)
     used = kernel.resources
     print(f"resources    {used.registers} registers, {used.spill_bytes} bytes spilled, {used.smem_bytes} bytes shared")
     if gpu:
-        times = bench.compare(workload, case, _ROUNDS)
-        ours, peer = bench.rate(case, times.ours), bench.rate(case, times.peer)
+        ours, peer = bench.compare(workload, case, _ROUNDS).rates(case.work)
         print(f"speed        {ours:.0f} TFLOP/s, beside {peer:.0f} for {workload.peer} ({ours / peer:.2f}x)")
     print("SASS         " + "\n             ".join(_tensor_core_lines(kernel.sass)))

@@ -107,7 +107,7 @@ def _attempt(look: Callable[..., _Finding], *arguments: str) -> _Finding:
 
 
 def _findings() -> Iterator[tuple[str, _Finding]]:
-    yield "mgpu", _Finding(f"{versions.of('mgpu') or 'not installed'}, from {os.path.dirname(mgpu.__file__)}")
+    yield "mgpu", _Finding(f"{versions.of_mgpu()}, from {os.path.dirname(mgpu.__file__)}")
     yield "Python", _Finding(f"{platform.python_version()} on {platform.machine()}, at {sys.executable}")
     yield "packages", _Finding(", ".join(f"{package} {versions.of(package)}" for package in _REQUIRED))
     yield "native code", _attempt(_libraries)

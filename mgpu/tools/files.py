@@ -9,29 +9,40 @@ from typing import Any
 from mgpu.compiler.whole_files import replace_file
 from mgpu.tools import spelling
 
+_PROGRAM_SUFFIXES = (".py", ".ipynb")
+
+
+def _file_path(text: str) -> pathlib.Path:
+    path = pathlib.Path(os.path.expanduser(text))
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a file in it.")
+    return path
+
 
 def input_path(text: str) -> pathlib.Path:
     """Returns the path of an existing file, or refuses it with the nearest name in its folder."""
-    path = pathlib.Path(text).expanduser()
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder. Name a file in it.")
+    path = _file_path(text)
     if not path.exists():
-        neighbours = {file.name: file for file in path.parent.glob("*") if file.is_file()}
-        nearest = spelling.nearest(path.name, neighbours)
+        # A shared suffix would make any two short names look alike, so stems are compared.
+        others = (file for file in path.parent.glob("*") if file.is_file())
+        neighbours = {x.stem: x for x in others if x.suffix == (path.suffix or ".py") or x.stem == path.stem}
+        nearest = spelling.nearest(path.stem, neighbours)
         raise ValueError(f"There is no file {path}." + (f" Did you mean {neighbours[nearest]}?" if nearest else ""))
     return path
 
 
 def output_path(text: str, suffixes: Sequence[str] = ()) -> pathlib.Path:
     """Returns a path that can be written, and that ends in one of the suffixes if any are given."""
-    path = pathlib.Path(text).expanduser()
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder. Name a file in it.")
+    path = _file_path(text)
     if suffixes and path.suffix.lower() not in suffixes:
-        raise ValueError(f"The name of {path} must end in {' or '.join(suffixes)}.")
+        raise ValueError(f"The name of {path} must end in {spelling.listed(suffixes, 'or')}.")
+    if path.suffix.lower() in _PROGRAM_SUFFIXES:
+        raise ValueError(f"{path} would be overwritten, and is named like a program. Choose another name.")
     if not path.parent.is_dir():
         raise ValueError(f"{path} cannot be written, as there is no folder {path.parent}.")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    # A file is replaced by a new one beside it, so its folder counts too.
+    changed = [path] if _is_device(path) else [path, os.path.dirname(os.path.realpath(path))]
+    if not all(os.access(each, os.W_OK) for each in changed if os.path.exists(each)):
         raise ValueError(f"{path} cannot be written: permission is denied.")
     return path
 

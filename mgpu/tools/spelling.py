@@ -1,15 +1,14 @@
 """Reads shapes and names as people type them."""
 
 import difflib
+import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from mgpu.ir.targets import TARGETS
-
-_Value = TypeVar("_Value")
 
 _MOST_LISTED = 12
 _GPUS = {
@@ -52,9 +51,12 @@ def shape(text: str) -> tuple[int, ...]:
     """Reads `64x32`, `64X32`, `64,32`, `64 32`, `(64, 32)`, `[64, 32]` or `(64,)`."""
     bare = re.sub(r"^\((.*)\)$|^\[(.*)\]$", r"\1\2", text.strip()).strip().removesuffix(",")
     try:
-        return tuple(map(positive, re.split(r"\s*[xX×*,]\s*|\s+", bare)))
+        sizes = tuple(map(positive, re.split(r"\s*[xX×*,]\s*|\s+", bare)))
     except ValueError:
         raise ValueError(f"{text!r} is not a shape. Write positive sizes, as in 64x32.") from None
+    if math.prod(sizes) >= 2**63:
+        raise ValueError(f"The shape {text} is too large: an array has under 2**63 elements.")
+    return sizes
 
 
 def plain(name: str) -> str:
@@ -77,23 +79,24 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Choose from {', '.join(names[:_MOST_LISTED])}{', ...' if names[_MOST_LISTED:] else '.'}"
 
 
-def choice(text: str, known: Mapping[str, _Value], what: str) -> _Value:
-    """Looks a name up, whatever its case and punctuation."""
-    for name, value in known.items():
-        if plain(name) == plain(text):
-            return value
-    raise ValueError(f"There is no {what} {text!r}. {suggestion(text, known)}")
+def listed(names: Sequence[str], conjunction: str) -> str:
+    """Returns `a, b or c`."""
+    return f" {conjunction} ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def target(text: str) -> str:
-    """Reads `sm_90a`, `SM90a`, `sm_90`, `90`, `9.0`, `compute_90`, `hopper` or `h100`."""
+    """Reads `sm_90a`, `SM90a`, `sm_90`, `90`, `9.0`, `compute_90`, `hopper`, `h100` or `NVIDIA H100 80GB HBM3`."""
     bare = re.sub(r"^(?:sm|compute)?(\d\d\d?)a?$", r"sm\1", re.sub("^(nvidia|geforce|tesla)+", "", plain(text)))
+    words = {bare, *re.split(r"[\W_]+", text.lower())}
     for name in TARGETS:
-        if bare in (plain(name.removesuffix("a")), *_GPUS.get(name, "").split()):
+        if bare == plain(name.removesuffix("a")) or words & set(_GPUS.get(name, "").split()):
             return name
     raise ValueError(f"There is no target {text!r}. {suggestion(text, [*TARGETS, *' '.join(_GPUS.values()).split()])}")
 
 
 def dtype(text: str) -> np.dtype[Any]:
     """Reads NumPy's name of a type, or a short one such as `bf16`, `i32`, `u8` or `e4m3`."""
-    return np.dtype(choice(text, _DTYPES, "dtype"))
+    for spelled, name in _DTYPES.items():
+        if plain(spelled) == plain(text):
+            return np.dtype(name)
+    raise ValueError(f"There is no dtype {text!r}. {suggestion(text, _DTYPES)}")

@@ -9,3 +9,8 @@ def of(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def of_mgpu() -> str:
+    """Returns mgpu's own version. A checkout that was never installed has none."""
+    return of("mgpu") or "(not installed)"

@@ -60,9 +60,9 @@ def test_spills_warn():
             memref.store(value, out, [index(i), thread()])
 
     x = array((100, 1024))
-    with pytest.warns(mgpu.PerformanceWarning, match="spill"):
+    with pytest.warns(mgpu.PerformanceWarning, match="spill") as caught:
         (compiled,) = mgpu.compile(kernel(body, (x,), x, threads=1024), x)
-    assert compiled.resources.spill_bytes > 0
+    assert compiled.resources.spill_bytes > 0 and caught[0].filename == __file__
 
 
 def test_too_many_registers_is_an_error_in_the_simulator_too():

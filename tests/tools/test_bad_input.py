@@ -1,6 +1,9 @@
+import jax
+import numpy as np
 import pytest
 
 from mgpu.tools import spelling
+from mgpu.tools.subject import arguments
 
 KERNEL = """
     def body(ctx, x, out, scratch):
@@ -21,9 +24,25 @@ def test_shapes(text):
     assert spelling.shape(text) == (64, 32)
 
 
-@pytest.mark.parametrize("text", ["sm_90a", "SM90a", "sm_90", "h100", "NVIDIA H200", "9.0", "compute_90", "Hopper"])
+@pytest.mark.parametrize(
+    "text", ["sm_90a", "SM90a", "sm_90", "h100", "NVIDIA H100 80GB HBM3", "H200-SXM", "9.0", "compute_90", "Hopper"]
+)
 def test_targets(text):
     assert spelling.target(text) == "sm_90a"
+
+
+@pytest.mark.parametrize(
+    "text, name, value", [("axis = 1", "axis", 1), ("mode=a=b", "mode", "a=b"), ("odd={[]}", "odd", "{[]}")]
+)
+def test_keywords(text, name, value):
+    assert arguments.parse(text) == (name, value)
+
+
+def test_random_inputs_stay_inside_their_type():
+    shapes = [jax.ShapeDtypeStruct((4096,), spelling.dtype(name)) for name in ("i4", "i8", "i32", "e8m0")]
+    nibbles, small, wide, scales = (x.astype(np.float64) for x in arguments.generated(shapes, 0, 10**12))
+    assert [(x.min(), x.max()) for x in (nibbles, small)] == [(0, 7), (0, 127)]
+    assert wide.min() >= 0 and wide.max() > 2**30 and (scales > 0).all()
 
 
 @pytest.mark.parametrize(
@@ -31,8 +50,10 @@ def test_targets(text):
     [
         ("inspcet k.py", "no command 'inspcet'. Did you mean inspect?"),
         ("inspect kernel.py:copy", "There is no file kernel.py. Did you mean kernels.py?"),
+        ("inspect ./kernels:copy", "Did you mean kernels.py?"),
+        ("inspect kernels.py copy", "'copy' is one argument too many. See `mgpu inspect --help`"),
         ("inspect kernels:copy", "needs arguments"),
-        ("inspect kernelz:copy", "No module named 'kernelz'"),
+        ("inspect kernelz:copy", "Importing kernelz failed: ModuleNotFoundError: No module named 'kernelz'"),
         ("inspect .:copy", "is a folder"),
         ("inspect kernels.py", "the file builds no kernel of it"),
         ("inspect mgpu.ops", "Name a kernel or a function, as in mgpu.ops:"),
@@ -41,6 +62,7 @@ def test_targets(text):
         ("inspect kernels.py:body", "body is a kernel's body"),
         ("inspect kernels.py:copy", "copy needs arguments"),
         ("inspect kernels.py:copy --args 64x32", "such as f32:64x32"),
+        ("inspect kernels.py:copy --args f32:99999999999999999999", "is too large"),
         ("inspect kernels.py:copy --args bf61:128", "no dtype 'bf61'. Did you mean bf16?"),
         ("inspect kernels.py:copy --args f32:128 f32:128", "takes 1 positional argument but 2"),
         ("inspect kernels.py:copy --args f32:128 --target sm_91a", "no target 'sm_91a'. Did you mean sm_90a?"),
@@ -55,9 +77,14 @@ def test_targets(text):
         ("check syntax.py:f", "syntax.py:1: SyntaxError"),
         ("check exits.py:f", "exits.py:1: SystemExit: 0"),
         ("check long.py:f", "long.py:1: ValueError: first second"),
+        ("check parses.py:f", "parses.py:1: JSONDecodeError"),
+        ("check kernels.py:copy --schedules 0", "--schedules: '0' is not a positive integer"),
+        ("timeline kernels.py:copy --json kernels.py", "kernels.py would be overwritten"),
+        ("bench matmul --json kernels.py", "kernels.py would be overwritten"),
         ("check wide.py:f", "Save it as UTF-8"),
         ("layout WGMA_LAYOUT", "Did you mean WGMMA_LAYOUT?"),
         ("layout kernels.py:rows", "has no layout 'rows'"),
+        ("layout -o a.svg", "Name a layout to draw"),
         ("layout wgmma --shape 64x0", "'64x0' is not a shape"),
         ("layout wgmma --shape 60x32", "multiples of 64x8"),
         ("layout wgmma --shape 64000000x64000000", "the limit is"),
@@ -71,6 +98,7 @@ def test_one_clear_line(command, write, tmp_path, line, complaint):
     write(KERNEL, "kernels.py")
     write("\n1 / 0", "divides.py")
     programs = {"syntax": "def f(:", "exits": "raise SystemExit(0)", "long": "raise ValueError('first\\nsecond')"}
+    programs["parses"] = "import json; json.loads('')"
     for name, text in programs.items():
         (tmp_path / f"{name}.py").write_text(text)
     (tmp_path / "wide.py").write_text("f = 1", encoding="utf-16")
@@ -95,3 +123,13 @@ def test_a_file_in_a_package(command, write, tmp_path):
     write(KERNEL, "my_package/__init__.py")
     subject = write("\nfrom . import copy\ndef run(): return copy(np.zeros(128, np.float32))", "my_package/use.py")
     assert command("check", subject)[0] == 0
+
+
+def test_a_script_that_exits_with_its_result(command, write):
+    ending = """
+    if "__main__" == __name__:
+        raise SystemExit(copy(np.zeros(128, np.float32)) is None)
+    """
+    subject = write(KERNEL + ending)
+    assert command("inspect", subject + ":copy", "--stage", "mlir")[0] == 0
+    assert "plain needs arguments" in command("inspect", subject + ":plain")[2]

@@ -7,29 +7,35 @@ from xml.etree import ElementTree
 
 import jax.numpy as jnp
 import pytest
+from target_runs import simulator_only
 
 from mgpu.runtime import activity, devices
 from mgpu.tools import cli
 from mgpu.tools.workloads import WORKLOADS
 
 
-def test_demo(capsys):
-    assert cli.main(["demo"]) == 0
-    out = capsys.readouterr().out
-    assert "HGMMA" in out and "0 bytes spilled" in out
+def test_demo(command):
+    status, out, _ = command("demo")
+    assert status == 0 and "HGMMA" in out and "0 bytes spilled" in out
 
 
-def test_bench_without_a_gpu(capsys, monkeypatch):
+@simulator_only
+def test_demo_on_a_target_without_bf16(command, monkeypatch):
+    monkeypatch.setenv("MGPU_TARGET", "sm_75")
+    status, out, _ = command("demo")
+    assert status == 0 and "in float16" in out and "HMMA" in out
+
+
+def test_bench_without_a_gpu(command, monkeypatch):
     monkeypatch.setattr(devices, "gpu_in_use", lambda: None)
-    assert cli.main(["bench", "matmul", "--shape", "256", "128x256x64"]) == 1
-    assert "need a GPU" in capsys.readouterr().err
+    status, _, error = command("bench", "matmul", "--shape", "256", "128x256x64", "--dtype", "f16")
+    assert status == 1 and "need a GPU" in error
 
 
 @pytest.mark.parametrize("shape", ["4x4", "0", "big"])
-def test_bad_shape(capsys, shape):
-    with pytest.raises(SystemExit):
-        cli.main(["bench", "matmul", "--shape", shape])
-    assert shape in capsys.readouterr().err
+def test_bad_shape(command, shape):
+    status, _, error = command("bench", "matmul", "--shape", shape)
+    assert status == 2 and f"--shape: {shape!r} is " in error
 
 
 @pytest.fixture
@@ -105,7 +111,7 @@ def test_a_wrong_result_is_not_timed(race, capsys):
         ('{"format": "mgpu bench", "version": 1}', "lacks 'rows'"),
     ],
 )
-def test_a_bad_saved_file(tmp_path, capsys, text, complaint):
+def test_a_bad_saved_file(command, tmp_path, text, complaint):
     (tmp_path / "a.json").write_text(text)
-    assert cli.main(["bench", "show", str(tmp_path / "a.json")]) == 1
-    assert complaint in capsys.readouterr().err
+    status, _, error = command("bench", "show", "a.json")
+    assert status == 1 and complaint in error

@@ -95,7 +95,8 @@ def test_one_of_several_kernels(command, write):
     assert [place for _, place in titles] == ["(kernel 1 of 2)", "(kernel 2 of 2)"]
     _, out, _ = command("inspect", subject, "--args", "f32[512]", "--stage", "mlir", "--kernel", 2)
     assert out.startswith(f"// {titles[1][0]} ") and "body" not in out
-    assert "no tile-level ops" in command("inspect", subject, "--args", "f32:512", "--explain")[1]
+    _, out, _ = command("inspect", subject, "--args", "f32:512", "--explain", "--kernel", 1)
+    assert out.count("no tile-level ops") == 1 and "softmax" not in out
     assert "this call has 2" in command("inspect", subject, "--args", "f32:512", "--kernel", 3)[2]
 
 

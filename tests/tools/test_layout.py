@@ -58,6 +58,7 @@ def test_conversions(command):
 def test_files_and_a_layout_of_ones_own(command, write, tmp_path):
     subject = write("\nrows = mgpu.layouts.from_function((2, 4), lambda i, j: (j, i))") + ":rows"
     assert re.search(r"^1 +0:1 +1:1 +2:1 +3:1", command("layout", subject)[1], re.M)
+    assert re.search(r"^1 +0:1 +1:1", command("layout", "k.py")[1], re.M)
     assert command("layout", subject, "-o", "a.SVG")[0] == command("layout", subject, "-o", "a.png")[0] == 0
     width = int(ElementTree.parse(tmp_path / "a.SVG").getroot().get("width"))
     pixels = np.asarray(Image.open(tmp_path / "a.png"))

@@ -23,7 +23,7 @@ RELAY = """
 """
 
 
-def test_the_timeline_says_who_waits_on_whom_and_where(command, write, tmp_path):
+def test_the_timeline_says_who_waits_on_whom_and_where(command, write, tmp_path, monkeypatch):
     subject = write(RELAY) + ":kernel"
     status, out, _ = command("timeline", subject, "--block", 1, "--json", "t.json", "--plot", "t.png")
     assert status == 0 and out.startswith("relay, block 1, on ")
@@ -42,6 +42,9 @@ def test_the_timeline_says_who_waits_on_whom_and_where(command, write, tmp_path)
     assert all(event["args"]["from_ts"] <= event["ts"] for event in ended)
     assert "has no block 0" in command("timeline", "t.json", "--block", 0)[2]
     assert "the block ends at" in command("timeline", "t.json", "--window", "9000000:")[2]
+    monkeypatch.setenv("COLUMNS", "70")
+    narrow = command("timeline", "t.json")[1]
+    assert re.search(r"^warp 4 \(load\)\n(.+\n)+.*waiting on warps 0-3 +5 +k.py:4$", narrow, re.M)
 
 
 @pytest.mark.parametrize(
@@ -51,10 +54,14 @@ def test_the_timeline_says_who_waits_on_whom_and_where(command, write, tmp_path)
         (("k.py:twice", "--args", "f32:6x128"), "Choose one with --kernel: 1 is relay, 2 is relay"),
         (("k.py:kernel", "--window", "5:2"), "not a window"),
         (("other.json",), "not a trace from mgpu's profiler"),
+        (("endless.json",), "not a trace from mgpu's profiler"),
     ],
 )
 def test_timeline_refusals(command, write, tmp_path, arguments, complaint):
     write(RELAY)
     (tmp_path / "other.json").write_text('{"traceEvents": []}')
+    track = {"ph": "M", "name": "thread_name", "tid": 1, "args": {"name": "block 0, warp 0"}}
+    marks = [{"ph": phase, "name": "a", "tid": 1, "ts": time} for phase, time in (("B", 0), ("E", float("inf")))]
+    (tmp_path / "endless.json").write_text(json.dumps({"traceEvents": [track, *marks]}))
     status, _, error = command("timeline", *arguments)
     assert status and complaint in error and error.count("\n") == 1

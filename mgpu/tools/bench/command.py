@@ -22,6 +22,10 @@ def _shape(workload: Workload, text: str) -> Shape:
     return sizes * (rank // len(sizes))
 
 
+def _dtype_name(text: str) -> str:
+    return spelling.dtype(text).name
+
+
 def _flag(switch: str) -> str:
     return "--" + switch.replace("_", "-")
 
@@ -33,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         row = rows.add_parser(name, help=f"against {workload.peer}")
         shape = functools.partial(_shape, workload)
         row.add_argument("--shape", type=shape, nargs="+", action="extend", metavar=workload.dimensions)
-        row.add_argument("--dtype", choices=workload.dtypes, default=workload.dtypes[0])
+        row.add_argument("--dtype", type=_dtype_name, choices=workload.dtypes, default=workload.dtypes[0])
         row.add_argument("--rounds", type=spelling.positive, default=20, help="turns of each side (default: 20)")
         for switch, text in workload.switches.items():
             row.add_argument(_flag(switch), action="store_true", help=text)
@@ -75,7 +79,7 @@ def _measure(options: argparse.Namespace) -> None:
         unit=workload.unit,
         peer=workload.peer,
         device=gpu.device_kind,
-        versions={"mgpu": versions.of("mgpu") or "unknown", "jax": jax.__version__},
+        versions={"mgpu": versions.of_mgpu(), "jax": jax.__version__},
         rounds=options.rounds,
         rows=[],
     )

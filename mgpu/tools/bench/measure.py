@@ -36,10 +36,15 @@ class Comparison:
         """The peer's time over mgpu's, in each round."""
         return [peer / ours for ours, peer in zip(self.ours, self.peer, strict=True)]
 
+    @property
+    def ratio(self) -> float:
+        """The median of the speedups."""
+        return statistics.median(self.speedups)
 
-def rate(case: Case, milliseconds: Sequence[float]) -> float:
-    """Returns the rate of the median round, in TFLOP/s or TB/s."""
-    return case.work / statistics.median(milliseconds) / 1e9
+    def rates(self, work: int) -> tuple[float, float]:
+        """Returns mgpu's rate and the peer's in the median round, in TFLOP/s or TB/s."""
+        ours, peer = (work / statistics.median(side) / 1e9 for side in (self.ours, self.peer))
+        return ours, peer
 
 
 def random_inputs(case: Case, seed: int = 0) -> list[jax.Array]:
@@ -60,15 +65,20 @@ def relative_error(actual: Any, expected: Any) -> jax.Array:
     return jnp.stack(jax.tree.leaves(jax.tree.map(error, actual, expected))).max()
 
 
+def _rotated_inputs(case: Case) -> list[list[jax.Array]]:
+    first = random_inputs(case)
+    # One side may read only some of the inputs, so the smallest of the large ones sets the count.
+    largest = max(x.nbytes for x in first)
+    size = min(x.nbytes for x in first if 8 * x.nbytes >= largest)
+    count = min(_MOST_COPIES, math.ceil(_ROTATED_BYTES / size))
+    return [first, *(random_inputs(case, seed) for seed in range(1, count))]
+
+
 def compare(
     workload: Workload, case: Case, rounds: int, on_round: Callable[[int], None] = lambda done: None
 ) -> Comparison:
     """Checks that the two sides agree, then times them in turns, swapping who goes first."""
-    copies = [random_inputs(case)]
-    # One side may read only some of the inputs, so the smallest of the large ones sets the count.
-    largest = max(x.nbytes for x in copies[0])
-    size = min(x.nbytes for x in copies[0] if 8 * x.nbytes >= largest)
-    copies += [random_inputs(case, seed) for seed in range(1, min(_MOST_COPIES, math.ceil(_ROTATED_BYTES / size)))]
+    copies = _rotated_inputs(case)
     error = float(relative_error(case.ours(*copies[0]), (case.reference or case.peer)(*copies[0])))
     if not error <= case.tolerance:
         raise BenchmarkError(f"mgpu and {workload.peer} differ by {error:.3g} of the largest value: a wrong result.")

@@ -27,7 +27,7 @@ def _draw(axes: Any, run: Run) -> None:
             style = {"ha": "right", "color": ink, "xytext": (-3, 0)} if fits else {"xytext": (3, 0)}
             axes.annotate(f"{rate:.4g}", (rate, height), textcoords="offset points", va="center", size=8, **style)
     for place, row in zip(places, run.rows, strict=True):
-        axes.text(longest * 1.03, place, f"{row.ratio:.2f}×", va="center", weight="bold")
+        axes.text(longest * 1.03, place, f"{row.times.ratio:.2f}×", va="center", weight="bold")
     axes.set_yticks(places, [shape_text(row.shape, "×") for row in run.rows])
     axes.set(xlim=(0, longest * 1.12), ylim=(len(places) - 0.45, -0.55), ylabel=run.dimensions.replace("x", "×"))
     mean = f"; geometric mean {run.mean_ratio:.2f}×" if len(run.rows) > 1 else ""

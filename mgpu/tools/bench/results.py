@@ -26,17 +26,11 @@ class Row:
     @property
     def rates(self) -> tuple[float, float]:
         """mgpu's rate and the peer's, in the median round."""
-        ours, peer = (self.work / statistics.median(side) / 1e9 for side in (self.times.ours, self.times.peer))
-        return ours, peer
-
-    @property
-    def ratio(self) -> float:
-        """The median of the rounds' speedups."""
-        return statistics.median(self.times.speedups)
+        return self.times.rates(self.work)
 
     def __str__(self) -> str:
         rates = " ".join(f"{rate:8.4g}" for rate in self.rates)
-        ratios = f"{self.ratio:.3f} ({min(self.times.speedups):.3f}, {max(self.times.speedups):.3f})"
+        ratios = f"{self.times.ratio:.3f} ({min(self.times.speedups):.3f}, {max(self.times.speedups):.3f})"
         return f"{shape_text(self.shape):>20} {rates}  {ratios}  {' '.join(self.times.peer_kernels)}"
 
 
@@ -61,7 +55,7 @@ class Run:
 
     @property
     def mean_ratio(self) -> float:
-        return statistics.geometric_mean(row.ratio for row in self.rows)
+        return statistics.geometric_mean(row.times.ratio for row in self.rows)
 
     def heading(self) -> str:
         """Returns the lines above the rows."""
@@ -83,7 +77,7 @@ def save(run: Run, path: pathlib.Path) -> None:
             "work": row.work,
             "rate": row.rates[0],
             "peer_rate": row.rates[1],
-            "ratio": row.ratio,
+            "ratio": row.times.ratio,
             "milliseconds": row.times.ours,
             "peer_milliseconds": row.times.peer,
             "peer_kernels": row.times.peer_kernels,

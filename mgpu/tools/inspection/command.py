@@ -3,15 +3,13 @@
 import argparse
 import pathlib
 
-import mgpu
-from mgpu.runtime.inspection import traced_calls
+from mgpu.runtime.inspection import explanation, traced_calls
 from mgpu.tools import files, subject, terminal
 from mgpu.tools.inspection import summary, text
 from mgpu.tools.inspection.listings import STAGES, Listings
 
 
 def _page_path(text: str) -> pathlib.Path:
-    # Asking for the suffix keeps `--html kernel.py` from overwriting a program.
     return files.output_path(text, (".html", ".htm"))
 
 
@@ -43,18 +41,17 @@ def _kernels(call: subject.Call, options: argparse.Namespace) -> dict[str, Listi
 def _run(options: argparse.Namespace) -> None:
     with subject.opened(options) as call:
         kernels = _kernels(call, options)
-        if options.explain:
-            print(mgpu.explain(call.function, *call.arrays))
-            return
-    if options.html:
+    if options.explain:
+        print("\n\n".join(explanation(listings.kernel.program) for listings in kernels.values()))
+    elif options.html:
         from mgpu.tools.inspection import page
 
         path = _page_path(f"{call.name}.html") if options.html is True else options.html
         files.write(path, page.render(f"mgpu: {call}", kernels))
         print(f"Wrote {path}.")
-        return
-    for title, listings in kernels.items():
-        if options.stage:
+    elif options.stage:
+        for title, listings in kernels.items():
             text.show_stage(title, options.stage, listings.stage(options.stage))
-        else:
+    else:
+        for title, listings in kernels.items():
             text.show_summary(title, summary.sections(listings))

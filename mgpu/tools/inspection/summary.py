@@ -14,6 +14,7 @@ from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.naming import shape_text
 from mgpu.layouts.tensor_memory import TMEM_MAX_COLS
 from mgpu.tools.inspection.listings import Listings
+from mgpu.tools.spelling import listed
 from mgpu.tools.terminal import counted, printable, short_line, source_text
 
 # An opcode belongs to the first family that matches all of it.
@@ -90,7 +91,7 @@ def _occupancy(program: Program, registers: int) -> Section:
     limits, target = occupancy.block_limits(program, registers), program.target
     blocks, most_warps = min(limits.values()), target.resident_threads // WARP_SIZE
     warps = blocks * occupancy.warps_in_block(program)
-    causes = " and ".join(", ".join(x for x, room in limits.items() if room == blocks).rsplit(", ", 1))
+    causes = listed([resource for resource, room in limits.items() if room == blocks], "and")
     waves = math.prod(program.launch_grid) / (max(blocks, 1) * target.multiprocessors)
     text = (
         f"{counted(blocks, 'block')} on a multiprocessor, or {warps} of {most_warps} warps ({warps / most_warps:.0%}), "

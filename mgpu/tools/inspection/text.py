@@ -2,17 +2,35 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from mgpu.tools import terminal
 from mgpu.tools.inspection.listings import Stretch
-from mgpu.tools.inspection.summary import Section
+from mgpu.tools.inspection.summary import Row, Section
 
-_BAR_WIDTH, _TITLE_WIDTH = 20, 15
+_TITLE_WIDTH, _FIGURE_WIDTH, _GAPS = 13, 7, 8
+_WIDEST_BAR, _NARROWEST_BAR, _NARROWEST_DETAIL = 20, 5, 12
 
 
-def _bar(start: float, end: float) -> str:
-    first = min(int(start * _BAR_WIDTH), _BAR_WIDTH - 1)
-    return ("·" * first + "█" * max(1, math.ceil(end * _BAR_WIDTH) - first)).ljust(_BAR_WIDTH, "·")
+def _bar(start: float, end: float, width: int, is_ascii: bool) -> str:
+    first, (empty, full) = min(int(start * width), width - 1), ".#" if is_ascii else "·█"
+    return (empty * first + full * max(1, math.ceil(end * width) - first)).ljust(width, empty)
+
+
+def _table(rows: Sequence[Row], label_width: int, console: Any) -> Any:
+    """As a terminal narrows, details are cut short, then bars shrink, and then details go."""
+    from rich.text import Text
+
+    room = console.width - label_width - _FIGURE_WIDTH - _GAPS
+    bar_width = max(_NARROWEST_BAR, min(_WIDEST_BAR, room - _NARROWEST_DETAIL))
+    has_details = room - bar_width >= _NARROWEST_DETAIL
+    table = terminal.table("", ">", "", *[""] * has_details, header=False)
+    table.columns[0].width, table.columns[1].width = label_width, _FIGURE_WIDTH
+    for row in rows:
+        bar, detail = Text(_bar(*row.bar, bar_width, console.options.ascii_only), "blue"), Text(row.detail, "dim")
+        detail.truncate(room - bar_width, overflow="ellipsis")
+        table.add_row(row.label, row.figure, bar, *[detail] * has_details)
+    return table
 
 
 def show_summary(title: str, sections: Sequence[Section]) -> None:
@@ -22,22 +40,15 @@ def show_summary(title: str, sections: Sequence[Section]) -> None:
 
     console = terminal.console()
     console.print(title, style="bold")
-    labels = max((len(row.label) for section in sections for row in section.rows), default=0)
-    labels = min(labels, console.width * 2 // 5)
+    longest = max((len(row.label) for section in sections for row in section.rows), default=0)
+    label_width = min(longest, console.width * 9 // 20)
     for section in sections:
         heading = terminal.table("", "", header=False)
         style = "bold red" if section.title == "Warning" else "bold"
-        heading.add_row(Text(section.title.ljust(_TITLE_WIDTH - 2), style), section.text)
+        heading.add_row(Text(section.title.ljust(_TITLE_WIDTH), style), section.text)
         terminal.show(console, heading)
-        rows = terminal.table("", ">", "", "", header=False)
-        rows.columns[0].width, rows.columns[1].width = labels, 7
-        room = max(8, console.width - labels - _BAR_WIDTH - 15)
-        for row in section.rows:
-            detail = Text(row.detail, "dim")
-            detail.truncate(room, overflow="ellipsis")
-            rows.add_row(row.label, row.figure, Text(_bar(*row.bar), "blue"), detail)
         if section.rows:
-            terminal.show(console, Padding(rows, (0, 0, 1, 2), expand=False))
+            terminal.show(console, Padding(_table(section.rows, label_width, console), (0, 0, 1, 2), expand=False))
 
 
 def show_stage(title: str, stage: str, stretches: Sequence[Stretch]) -> None:

@@ -105,6 +105,8 @@ def _draw(
 
 def _run(options: argparse.Namespace) -> None:
     if not options.source:
+        if options.output or options.shape:
+            raise ValueError("Name a layout to draw, as in `mgpu layout wgmma`. `mgpu layout` lists them.")
         print(names.listing())
         return
     target = targets.TARGETS[options.target] if options.target else devices.current_target()

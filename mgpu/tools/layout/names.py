@@ -30,9 +30,13 @@ def listing() -> str:
 def _from_file(text: str) -> FragmentedLayout:
     with loading.imported(text) as (module, where, name):
         known = {name: value for name, value in vars(module).items() if isinstance(value, FragmentedLayout)}
-    if name not in known:
-        raise ValueError(f"{where} has no layout {name!r}. {spelling.suggestion(name, known) if known else ''}".strip())
-    return known[name]
+    if not known:
+        raise ValueError(f"{where} has no layout {f'{name!r} ' if name else ''}at its top level.")
+    if not name and len(known) > 1:
+        raise ValueError(f"Name a layout, as in {where}:{next(iter(known))}. It has {', '.join(known)}.")
+    if name and name not in known:
+        raise ValueError(f"{where} has no layout {name!r}. {spelling.suggestion(name, known)}")
+    return known[name or next(iter(known))]
 
 
 def resolve(text: str, shape: Shape | None, dtype: object, bits: int) -> FragmentedLayout:

@@ -13,6 +13,7 @@ from mgpu.runtime import samples
 from mgpu.tools import spelling
 
 _ARRAY = re.compile(r"([A-Za-z]\w*)\s*(?::(.*)|(\[.*\]))")
+_KEYWORD = re.compile(r"(\w+)\s*=\s*(.*)", re.DOTALL)
 _BARE_SHAPE = re.compile(r"\d+(\s*[xX×,]\s*\d+)*")
 
 
@@ -25,15 +26,16 @@ def _array(text: str) -> jax.ShapeDtypeStruct | None:
 
 def parse(text: str) -> tuple[str | None, Any]:
     """Reads an array such as `bf16:64x32` or `bf16[64,32]`, or `name=value`. Returns any name, and the value."""
-    name, equals, value = (part.strip() for part in text.rpartition("="))
+    keyword = _KEYWORD.fullmatch(text.strip())
+    name, value = keyword.groups() if keyword else (None, text.strip())
     if array := _array(value):
-        return name or None, array
-    if not equals:
+        return name, array
+    if not name:
         example = f"f32:{value}" if _BARE_SHAPE.fullmatch(value) else "bf16:64x32"
         raise ValueError(f"{text!r} is neither an array with its type, such as {example}, nor name=value.")
     try:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return name, value
 
 

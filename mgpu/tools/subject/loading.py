@@ -3,8 +3,10 @@
 import codecs
 import contextlib
 import importlib
+import os
 import pathlib
 import sys
+import sysconfig
 import traceback
 import types
 from collections.abc import Iterator
@@ -13,6 +15,19 @@ from mgpu.ir import locations
 from mgpu.tools import files
 
 _MODULE_NAME = "mgpu_subject"  # The file's own name might hide a real module.
+_LIBRARIES = ("<frozen", *(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib")))
+
+
+def _failure(error: BaseException) -> str:
+    """Returns the user's line and the cause, in one line unless the error is mgpu's own."""
+    if hasattr(error, "source_line"):  # It has its line, and keeps its lists and examples.
+        return str(error)
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    own = ((frame, number) for frame, number in frames if not frame.f_code.co_filename.startswith(_LIBRARIES))
+    line, text = locations.innermost_user_line(own), " ".join(str(error).split())
+    if isinstance(error, SyntaxError) and error.filename:
+        line, text = locations.SourceLine(error.filename, error.lineno or 1), error.msg
+    return ": ".join(str(part) for part in (line, type(error).__name__, text) if part)
 
 
 @contextlib.contextmanager
@@ -22,15 +37,7 @@ def users_code(doing: str) -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (Exception, SystemExit) as error:
-        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-        line = locations.innermost_user_line(frame for frame in frames if "<frozen" not in frame[0].f_code.co_filename)
-        # mgpu's own errors keep their lists and examples.
-        text = str(error) if hasattr(error, "source_line") else " ".join(str(error).split())
-        if isinstance(error, SyntaxError) and error.filename:
-            line, text = locations.SourceLine(error.filename, error.lineno or 1), error.msg
-        place = "" if line is None or hasattr(error, "source_line") else f"{line}: "
-        cause = text if hasattr(error, "source_line") else f"{type(error).__name__}: {text}".removesuffix(": ")
-        raise RuntimeError(f"{doing} failed: {place}{cause}") from error
+        raise RuntimeError(f"{doing} failed: {_failure(error)}") from error
 
 
 def _split(text: str) -> tuple[str, str]:

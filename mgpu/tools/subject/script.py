@@ -13,6 +13,8 @@ import mgpu
 from mgpu.lang.trace import is_tracing
 from mgpu.tools.subject import loading
 
+_MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+
 
 class Use(NamedTuple):
     """A function, what it is called with, and under which target."""
@@ -37,9 +39,13 @@ def _run_main(module: types.ModuleType, until: str) -> None:
     path = getattr(module, "__file__", None) or ""
     tree = ast.parse(loading.read_source(pathlib.Path(path)) if path.endswith(".py") else "")
     guards = [node for node in tree.body if isinstance(node, ast.If)]
-    block = [line for node in guards if ast.unparse(node.test) == "__name__ == '__main__'" for line in node.body]
+    block = [line for node in guards if ast.unparse(node.test) in _MAIN_GUARDS for line in node.body]
     with contextlib.suppress(_Stop), loading.users_code(f"Running {path} up to its use of {until}"):
-        exec(compile(ast.Module(block, []), path, "exec"), vars(module))
+        try:
+            exec(compile(ast.Module(block, []), path, "exec"), vars(module))
+        except SystemExit as end:
+            if end.code:  # `sys.exit(main())` is an ordinary end.
+                raise
 
 
 def first_call(module: types.ModuleType, name: str, function: Callable[..., Any]) -> Use | None:

@@ -14,19 +14,19 @@ from mgpu.lang import profiler
 from mgpu.lang.threads import ThreadSubset
 from mgpu.runtime import devices
 from mgpu.tools import figures, files, spelling, subject, terminal
-from mgpu.tools.timeline import roles, views
+from mgpu.tools.timeline import plot, roles, text
 
 _ENTRIES = 1 << 17
 _SIMULATOR = "the simulator, whose times show order and not speed"
 
 
-def _window(text: str) -> tuple[float, float]:
+def _window(given: str) -> tuple[float, float]:
     number = r"\s*(\d+\.?\d*|\.\d+)?\s*(?:[uµμ]s)?\s*"
-    if match := re.fullmatch(f"{number}[:,-]{number}", text):
+    if match := re.fullmatch(f"{number}[:,-]{number}", given):
         start, end = float(match[1] or 0), float(match[2] or math.inf)
         if start < end:
             return start, end
-    raise ValueError(f"{text!r} is not a window of time. Write its start and its end in µs, as in 20:35.")
+    raise ValueError(f"{given!r} is not a window of time. Write its start and its end in µs, as in 20:35.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +79,6 @@ def _run(options: argparse.Namespace) -> None:
         timeline = roles.read(trace, options.block, options.window)
     except (LookupError, TypeError, AttributeError):
         raise ValueError(f"{options.subject} is not a trace from mgpu's profiler.") from None
-    views.show(timeline)
+    text.show(timeline)
     if options.plot:
-        views.plot(timeline, options.plot)
+        plot.save(timeline, options.plot)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -106,6 +107,8 @@ def _spans(events: list[dict[str, Any]], zero: float) -> Iterator[Span]:
     begun: list[float] = []
     for event in events:
         time, details = event["ts"] - zero, event.get("args", {})
+        if not math.isfinite(time):
+            raise TypeError(f"{event['ts']} is not a time.")
         if event["ph"] == "B":
             begun.append(time)
             continue

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mgpu import ops
-from mgpu.tools.workloads.case import Case, Shape, Workload
+from mgpu.tools.workloads.case import HALF_DTYPES, Case, Shape, Workload
 
 _WINDOW = 1024
 _PAGE_SIZE = 16
@@ -59,11 +59,10 @@ def _paged_decoding(shape: Shape, dtype: str) -> Case:
     return Case(inputs, ours, jax.jit(lambda q, k, v, *_: ops.attention(q, k, v)), cache_bytes, prepare=shuffle)
 
 
-_DTYPES = ("bfloat16", "float16")
 _DECODING: dict[str, Any] = {
     "dimensions": "BxKEYSxHEADSxKVxD",
     "shapes": ((16, 8192, 32, 8, 128),),
-    "dtypes": _DTYPES,
+    "dtypes": HALF_DTYPES,
     "switches": {},
     "unit": "TB/s",
 }
@@ -73,7 +72,7 @@ WORKLOADS = {
         _attention,
         dimensions="BxLENGTHxHEADSxD",
         shapes=tuple((2, 8192, 2048 // size, size) for size in (64, 128, 256)),
-        dtypes=_DTYPES,
+        dtypes=HALF_DTYPES,
         switches={
             "causal": "let each query see only the keys up to its own",
             "window": f"let each query see only the last {_WINDOW} keys up to its own",

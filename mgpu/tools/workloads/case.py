@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 
 # The share of the largest result by which rounding to 16 bits, once by each side, can set them apart.
 TOLERANCE = 2**-6
+HALF_DTYPES = ("bfloat16", "float16")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,27 +11,27 @@ import numpy as np
 
 import mgpu
 from mgpu import ops
-from mgpu.tools.workloads.case import TOLERANCE, Case, Shape, Workload
+from mgpu.tools.workloads.case import HALF_DTYPES, TOLERANCE, Case, Shape, Workload
 
 _CUBLAS = "nvjet|xmma|cutlass|cublas|gemv|gemmk1|gemmSN|(ampere|hopper)_.*gemm"
 _BF16, _F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
 _GROUP = 128
 
 
-def _with_cublas(fn: Callable[..., Any]) -> Any:
-    """Left to itself, XLA may generate a kernel of its own in place of calling cuBLAS."""
+def with_cublas(fn: Callable[..., Any]) -> Any:
+    """Jits a function. Left to itself, XLA may generate a kernel of its own in place of calling cuBLAS."""
     return jax.jit(fn, compiler_options={"xla_gpu_enable_triton_gemm": False})
 
 
-def _normal(*shapes: Shape, dtype: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+def _arrays(*shapes: Shape, dtype: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape in shapes)
 
 
 def _matmul(shape: Shape, dtype: str, transpose_a: bool = False, transpose_b: bool = False) -> Case:
     m, n, k = shape
-    inputs = _normal((k, m) if transpose_a else (m, k), (n, k) if transpose_b else (k, n), dtype=dtype)
+    inputs = _arrays((k, m) if transpose_a else (m, k), (n, k) if transpose_b else (k, n), dtype=dtype)
     ours = jax.jit(functools.partial(ops.matmul, transpose_a=transpose_a, transpose_b=transpose_b))
-    peer = _with_cublas(lambda a, b: (a.T if transpose_a else a) @ (b.T if transpose_b else b))
+    peer = with_cublas(lambda a, b: (a.T if transpose_a else a) @ (b.T if transpose_b else b))
     return Case(inputs, ours, peer, 2 * math.prod(shape))
 
 
@@ -40,14 +40,14 @@ def _gradient(shape: Shape, dtype: str) -> Case:
         return lambda a, b, cotangent: jax.vjp(matmul, a, b)[1](cotangent)
 
     m, n, k = shape
-    inputs = _normal((m, k), (k, n), (m, n), dtype=dtype)
-    return Case(inputs, jax.jit(of(ops.matmul)), _with_cublas(of(jnp.matmul)), 4 * math.prod(shape))
+    inputs = _arrays((m, k), (k, n), (m, n), dtype=dtype)
+    return Case(inputs, jax.jit(of(ops.matmul)), with_cublas(of(jnp.matmul)), 4 * math.prod(shape))
 
 
 def _fp8(shape: Shape, dtype: str, precise: bool = False, block_scales: bool = False) -> Case:
     (m, n, k), precision = shape, "highest" if precise else None
     blocks = mgpu.ceil_div(k, _GROUP)
-    inputs = _normal((m, k), (n, k), (m, blocks), (mgpu.ceil_div(n, _GROUP), blocks), dtype=_F32)
+    inputs = _arrays((m, k), (n, k), (m, blocks), (mgpu.ceil_div(n, _GROUP), blocks), dtype=_F32)
 
     def prepare(a: Any, b: Any, *scales: Any) -> list[jax.Array]:
         return [a.astype(dtype), b.astype(dtype), *(jnp.exp2(x / 4) for x in scales)]
@@ -61,14 +61,14 @@ def _fp8(shape: Shape, dtype: str, precise: bool = False, block_scales: bool = F
         a, b = (x.astype(_F32) * scale.repeat(_GROUP, 1)[:, :k] for x, scale in ((a, a_scale), (b, b_scale)))
         return a @ b.T
 
-    peer = _with_cublas(lambda a, b, *_: jnp.dot(a, b.T, precision=precision, preferred_element_type=_BF16))
+    peer = with_cublas(lambda a, b, *_: jnp.dot(a, b.T, precision=precision, preferred_element_type=_BF16))
     checks = {"reference": jax.jit(reference)} if block_scales else {"tolerance": 2 * TOLERANCE}
     return Case(inputs, jax.jit(ours), peer, 2 * math.prod(shape), prepare=prepare, **checks)
 
 
 def _quantized(shape: Shape, dtype: str) -> Case:
     m, n, k = shape
-    inputs, largest = _normal((m, k), (k, n), (k // _GROUP, n), dtype=_BF16), jnp.iinfo(dtype).max
+    inputs, largest = _arrays((m, k), (k, n), (k // _GROUP, n), dtype=_BF16), jnp.iinfo(dtype).max
 
     @jax.jit
     def prepare(x: Any, normal: Any, scales: Any) -> list[jax.Array]:
@@ -76,7 +76,7 @@ def _quantized(shape: Shape, dtype: str) -> Case:
         return [x, w.astype(dtype), scales, w * scales.repeat(_GROUP, 0)]
 
     ours = jax.jit(lambda x, w, scales, _: ops.quantized_matmul(x, w, scales))
-    return Case(inputs, ours, _with_cublas(lambda x, _w, _scales, w: x @ w), 2 * math.prod(shape), prepare=prepare)
+    return Case(inputs, ours, with_cublas(lambda x, _w, _scales, w: x @ w), 2 * math.prod(shape), prepare=prepare)
 
 
 def _ragged(shape: Shape, dtype: str, tiny: bool = False, dense: bool = False) -> Case:
@@ -84,7 +84,7 @@ def _ragged(shape: Shape, dtype: str, tiny: bool = False, dense: bool = False) -
     rng = np.random.default_rng(0)
     weights = rng.uniform(0.25, 1.75, groups) * (np.where(np.arange(groups) % 16, 0.005, 1) if tiny else 1)
     sizes = rng.multinomial(m, weights / weights.sum()).astype(np.int32)
-    inputs = _normal((m, k), (groups, k, n), dtype=dtype)
+    inputs = _arrays((m, k), (groups, k, n), dtype=dtype)
 
     def prepare(lhs: Any, rhs: Any) -> list[jax.Array]:
         return [lhs, rhs, jnp.asarray(sizes), rhs[0]]
@@ -95,8 +95,8 @@ def _ragged(shape: Shape, dtype: str, tiny: bool = False, dense: bool = False) -
         return jax.lax.fori_loop(0, groups, lambda g, out: jnp.where(owners == g, lhs @ rhs[g], out), zeros)
 
     ours, peer = (jax.jit(lambda *x, dot=dot: dot(*x[:3])) for dot in (ops.ragged_dot, jax.lax.ragged_dot))
-    rival = _with_cublas(lambda lhs, _rhs, _sizes, matrix: lhs @ matrix) if dense else peer
-    return Case(inputs, ours, rival, 2 * m * n * k, prepare=prepare, reference=_with_cublas(reference))
+    rival = with_cublas(lambda lhs, _rhs, _sizes, matrix: lhs @ matrix) if dense else peer
+    return Case(inputs, ours, rival, 2 * m * n * k, prepare=prepare, reference=with_cublas(reference))
 
 
 def _fused(shape: Shape, dtype: str, gated: bool = False) -> Case:
@@ -106,7 +106,7 @@ def _fused(shape: Shape, dtype: str, gated: bool = False) -> Case:
         return lambda a, b, bias, residual: jax.nn.gelu(matmul(a, b) + bias) + residual
 
     m, n, k = shape
-    inputs = _normal((m, k), (k, n), *([(k, n)] if gated else [(n,), (m, n)]), dtype=dtype)
+    inputs = _arrays((m, k), (k, n), *([(k, n)] if gated else [(n,), (m, n)]), dtype=dtype)
     work = 2 * math.prod(shape) * (1 + gated)
     return Case(inputs, jax.jit(mgpu.fuse(layer(ops.matmul))), jax.jit(layer(jnp.matmul)), work)
 
@@ -115,7 +115,6 @@ def _cubes(*sides: int) -> tuple[Shape, ...]:
     return tuple((side,) * 3 for side in sides)
 
 
-_HALVES = ("bfloat16", "float16")
 _LAYERS = ((4096, 14336, 4096), (4096, 4096, 14336), (128, 8192, 8192), (16, 14336, 4096), (4000, 4008, 4040))
 _against_cublas = functools.partial(Workload, dimensions="MxNxK", peer="cuBLAS", peer_kernels=_CUBLAS)
 
@@ -123,10 +122,10 @@ WORKLOADS = {
     "matmul": _against_cublas(
         _matmul,
         shapes=(*_cubes(1024, 2048, 4096, 8192), *_LAYERS),
-        dtypes=(*_HALVES, "float32"),
+        dtypes=(*HALF_DTYPES, "float32"),
         switches={"transpose_a": "store the first operand as K by M", "transpose_b": "store the second as N by K"},
     ),
-    "matmul-grad": _against_cublas(_gradient, shapes=_cubes(4096), dtypes=_HALVES, switches={}),
+    "matmul-grad": _against_cublas(_gradient, shapes=_cubes(4096), dtypes=HALF_DTYPES, switches={}),
     "matmul-fp8": _against_cublas(
         _fp8,
         shapes=_cubes(4096, 8192),
@@ -138,7 +137,7 @@ WORKLOADS = {
         _ragged,
         dimensions="MxNxKxGROUPS",
         shapes=((16384, 4096, 4096, 16),),
-        dtypes=_HALVES,
+        dtypes=HALF_DTYPES,
         switches={"tiny": "give 15 groups in 16 only a few rows", "dense": "race cuBLAS's dense matmul of that size"},
         peer="XLA",
         peer_kernels="",
@@ -147,7 +146,7 @@ WORKLOADS = {
         _fused,
         dimensions="MxNxK",
         shapes=((8192, 8192, 1024),),
-        dtypes=_HALVES,
+        dtypes=HALF_DTYPES,
         switches={"gated": "silu(x @ w1) * (x @ w2), in place of gelu(a @ b + bias) + residual"},
         peer="XLA",
         peer_kernels="",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mgpu import ops
-from mgpu.tools.workloads.case import Case, Shape, Workload
+from mgpu.tools.workloads.case import HALF_DTYPES, Case, Shape, Workload
 
 _ELEMENTS = 2**28
 _EPS = 1e-6
@@ -66,7 +66,7 @@ WORKLOADS = {
         build,
         dimensions="ROWSxLENGTH",
         shapes=tuple((_ELEMENTS // length, length) for length in (1024, 8192, 32768, 131072)),
-        dtypes=("bfloat16", "float16", "float32"),
+        dtypes=(*HALF_DTYPES, "float32"),
         switches={"gradient": "time the gradient alone"},
         peer="XLA",
         peer_kernels="fusion|triton",
