@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from target_runs import simulated
 
 import mgpu
 
@@ -11,6 +12,4 @@ def on_blackwell(build, *args, target="sm_100a"):
     if jax.default_backend() != "cpu" and "tcgen05" in mgpu.current_target().features:
         return jax.tree.map(np.asarray, build()(*args))
     with mgpu.target(target), jax.default_device(jax.devices("cpu")[0]):
-        report = mgpu.sim.check(build(), *args, schedules=2)
-    assert not report.findings, str(report)
-    return jax.tree.map(np.asarray, report.outputs)
+        return simulated(build(), *args)

@@ -1,11 +1,14 @@
 """Running the matmul family in tests: exact operands, chosen configurations, and the checker."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import small_integers
+import target_runs
 
 import mgpu
 from mgpu.ops.gemm import api
@@ -16,10 +19,7 @@ from mgpu.ops.gemm.product import Options
 BF16, E4M3, E5M2 = np.dtype(jnp.bfloat16), np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
 TARGETS = ("sm_90a", "sm_100a")
 
-
-def integers(*shape, dtype=BF16, seed=0):
-    """Returns small integers, whose products sum exactly."""
-    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(np.float32).astype(dtype)
+integers = functools.partial(small_integers.integers, dtype=BF16)
 
 
 def powers_of_two(*shape, dtype=np.float32):
@@ -40,11 +40,9 @@ def checked(fn, *args, target="sm_90a", schedules=1):
     if jax.default_backend() != "cpu":
         if target != "sm_90a":
             pytest.skip("The GPU runs Hopper's kernels.")
-        return jax.tree.map(np.asarray, jax.jit(fn)(*args))
+        return target_runs.checked(jax.jit(fn), *args)
     with mgpu.target(target):
-        report = mgpu.sim.check(jax.jit(fn), *args, schedules=schedules)
-    assert not report.findings, str(report)
-    return jax.tree.map(np.asarray, report.outputs)
+        return target_runs.simulated(jax.jit(fn), *args, schedules=schedules)
 
 
 def chooser(multiprocessors=132, tile=None, stages=None, **fields):

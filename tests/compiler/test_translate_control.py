@@ -4,12 +4,11 @@ import jax
 import numpy as np
 import pytest
 from raw_kernels import array, i32, index, kernel, run, thread
+from target_runs import simulator_only
 
 import mgpu
 from mgpu.ir import types
 from mgpu.ir.bindings import arith, cf, gpu, ir, memref, nvvm, scf
-
-simulator_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It would end the GPU's context.")
 
 
 def me():
@@ -156,7 +155,7 @@ def test_printf_keeps_text_and_widths(capfd):
     assert capfd.readouterr().out == f'"$0" \\ é 100% {-(2**40)} -3 1.50\n'
 
 
-@simulator_only
+@simulator_only  # It would end the GPU's context.
 def test_failed_assertion_names_its_line():
     def body(out):
         cf.assert_(arith.cmpi(arith.CmpIPredicate.ult, me(), i32(3)), 'too "many" threads')

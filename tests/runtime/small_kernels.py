@@ -12,11 +12,6 @@ def array(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def integers(*shape, dtype=np.float32, seed=0):
-    """Returns small whole numbers, whose sums and products are exact."""
-    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(np.float32).astype(dtype)
-
-
 def load(ref):
     return mgpu.FragmentedArray.load_strided(ref)
 
@@ -58,12 +53,3 @@ def column_sums(rows, **options):
 
     scratch = (mgpu.Workspace((128,), np.float32), mgpu.Semaphore(), array(120 << 10, dtype=np.int8))
     return kernel(body, array(rows, 128), array(rows, 128), scratch, grid=(rows, 1, 1), **options)
-
-
-def checked(function, *args):
-    """Returns `function(*args)` from the GPU, or else from the simulator, which must find no hazard."""
-    if jax.default_backend() != "cpu":
-        return jax.tree.map(np.asarray, function(*args))
-    report = mgpu.sim.check(function, *args, schedules=2)
-    assert not report.findings, str(report)
-    return jax.tree.map(np.asarray, report.outputs)

@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from small_kernels import X, adder, array, checked, integers, kernel, load, tma_scaler
+from small_integers import integers
+from small_kernels import X, adder, array, kernel, load, tma_scaler
+from target_runs import checked
 
 import mgpu
 

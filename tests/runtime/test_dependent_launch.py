@@ -2,11 +2,11 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from small_kernels import X, adder, checked, column_sums, integers, kernel, load
+from small_integers import integers
+from small_kernels import X, adder, column_sums, kernel, load
+from target_runs import checked, simulator_only
 
 import mgpu
-
-simulator_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It needs the checker, or another target.")
 
 
 def slow_increment(ctx, x, out, _):

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from small_kernels import X, adder, array, integers, kernel, tma_scaler
+from small_integers import integers
+from small_kernels import X, adder, array, kernel, tma_scaler
 
 import mgpu
 from mgpu.runtime import payload

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from small_kernels import X, adder, kernel, load
+from target_runs import simulator_only
 
 import mgpu
 from mgpu.ir import targets
 from mgpu.runtime import devices
-
-simulator_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="A GPU runs only its own target.")
 
 
 def capability_kernel():

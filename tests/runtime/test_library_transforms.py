@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from small_kernels import integers
+from small_integers import integers
 
 import mgpu
 from mgpu import ops

@@ -3,22 +3,14 @@
 import jax
 import numpy as np
 import pytest
+from small_kernels import X, adder
 
 import mgpu
 from mgpu.runtime import native, payload
 
-X = np.arange(128, dtype=np.float32)
-
-
-def doubler():
-    def body(ctx, x, out, _):
-        (mgpu.FragmentedArray.load_strided(x) * 2.0).store_untiled(out)
-
-    return mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), X, X, ())
-
 
 def call_with(words):
-    (compiled,) = mgpu.compile(doubler(), X)
+    (compiled,) = mgpu.compile(adder(), X)
     code = compiled.ptx.encode() if jax.default_backend() == "cpu" else compiled.cubin
     launch = np.array(words, np.int64)
     return np.asarray(jax.ffi.ffi_call(native.CALL_TARGET, X)(X, launch=launch, entry=compiled.name, code=code))
@@ -30,7 +22,7 @@ def version_1():
 
 
 def test_version_1_still_runs():
-    np.testing.assert_array_equal(call_with(version_1()), 2 * X)
+    np.testing.assert_array_equal(call_with(version_1()), X + 1)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from target_runs import simulator_only
 
 import mgpu
 
@@ -15,7 +16,7 @@ def test_shapes_of_a_measurement():
     assert [[type(field) for field in span] for spans in runs for span in spans] == [[str, float]] * 3
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="A GPU is timed by CUPTI.")
+@simulator_only
 def test_wall_time_is_called_that():
     with pytest.warns(UserWarning, match="wall time"):
         mgpu.profiler.measure(square)(1.0)

@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import small_kernels
-from small_kernels import X, array, integers, load
+from small_integers import integers
+from small_kernels import X, array, load
 
 import mgpu
 

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from blackwell_runs import on_blackwell
 from numpy.testing import assert_array_equal
-from small_kernels import X, adder, array, checked, column_sums, integers, kernel, load, tma_scaler
+from small_integers import integers
+from small_kernels import X, adder, array, column_sums, kernel, load, tma_scaler
+from target_runs import checked
 
 import mgpu
 from mgpu.ir.bindings import memref

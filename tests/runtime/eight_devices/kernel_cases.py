@@ -10,7 +10,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import AUTO, EXPLICIT, KINDS, make_mesh, place, run
 from numpy.testing import assert_array_equal
-from small_kernels import X, adder, integers, kernel, load
+from small_integers import integers
+from small_kernels import X, adder, kernel, load
 
 import mgpu
 
