@@ -1,5 +1,6 @@
-"""Every Python block in the manual is a whole program, and runs. So does every `mgpu` command in a shell block."""
+"""Every block of code in the manual runs: here, or else in a place that these tests look into."""
 
+import itertools
 import pathlib
 import re
 import runpy
@@ -7,14 +8,19 @@ import shlex
 import subprocess
 import sys
 
+import jax
 import pytest
+from test_examples import EXAMPLES
 
+import mgpu
 from mgpu.runtime import devices
 from mgpu.tools import cli
+from mgpu.tools.workloads import WORKLOADS
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
 FENCE = re.compile(r"^```(.*)\n((?:.*\n)*?)```$", re.M)
+OUTPUT_FLAGS = ("-o", "--html", "--json", "--plot")
 
 
 def blocks(language):
@@ -43,26 +49,50 @@ def test_a_block_runs(code, tmp_path):
         runpy.run_path(str(program), run_name="__main__")
 
 
+def commands(script):
+    """Yields the words of each command, without comments and a subshell's brackets."""
+    for line in script.replace("\\\n", "").splitlines():
+        words = shlex.split(line.strip("()"), comments=True)
+        yield from (list(group) for is_joint, group in itertools.groupby(words, "&&".__eq__) if not is_joint)
+
+
+def commands_of_ci():
+    """CI's environment is elsewhere than a user's `.venv`."""
+    return list(commands((ROOT / ".ci" / "run").read_text().replace("$VENV", ".venv")))
+
+
+def rehearse_benchmark(words, capsys):
+    """Without a GPU nothing can be timed. The command must say so, and each of its cases must compile."""
+    assert cli.main(words) == 1 and "need a GPU" in capsys.readouterr().err
+    options = cli.build_parser().parse_args(words)
+    workload = WORKLOADS[options.workload]
+    for shape in options.shape or workload.shapes:
+        case = workload.build(shape, options.dtype, **{name: getattr(options, name) for name in workload.switches})
+        inputs = jax.eval_shape(case.prepare, *case.inputs) if case.prepare else case.inputs
+        assert mgpu.compile(case.ours, *inputs)
+        assert jax.eval_shape(case.ours, *inputs) == jax.eval_shape(case.reference or case.peer, *inputs)
+
+
 @pytest.mark.parametrize("script", blocks("sh"))
 def test_a_shell_block_works(script, tmp_path, monkeypatch, capsys):
+    if script in (ROOT / "docs" / "simulator.md").read_text() and "ptx_fuzzer" in script:
+        assert '"simulator.md"' in (ROOT / "tests" / "sim" / "test_fuzzer.py").read_text()
+        return
     for folder in ("docs", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
-    for line in script.replace("\\\n", "").splitlines():
-        for command in " ".join(map(shlex.quote, shlex.split(line, comments=True))).split("'&&'"):
-            match shlex.split(command):
-                case ["mgpu", "bench", workload, *_] as words if workload != "show":
-                    with monkeypatch.context() as patch:
-                        patch.setattr(devices, "gpu_in_use", lambda: None)
-                        assert cli.main(words[1:]) == 1 and "need a GPU" in capsys.readouterr().err
-                case ["mgpu", *words] | ["python", "-m", "mgpu", *words]:
-                    assert cli.main(words) == 0, command
-                case ["python", path, *_]:  # tests/test_examples.py runs the examples.
-                    assert (ROOT / path).is_file()
-                case ["make", *words]:  # .ci/run makes these.
-                    subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
-                case words:
-                    assert not words or words[0] in (".", "pip", "cmake") or "fuzz" in words[0], command
+    for command in commands(script):
+        match command[2:] if command[:3] == ["python", "-m", "mgpu"] else command:
+            case ["mgpu", "bench", workload, *rest] if workload != "show" and not devices.gpu_in_use():
+                rehearse_benchmark(["bench", workload, *rest], capsys)
+            case ["mgpu", *words]:
+                assert cli.main(words) == 0, command
+                outputs = [path for flag, path in itertools.pairwise(words) if flag in OUTPUT_FLAGS]
+                assert all((tmp_path / path).stat().st_size for path in outputs), command
+            case ["python", path]:
+                assert ROOT / path in EXAMPLES, f"tests/test_examples.py does not run {path}."
+            case _:
+                assert command in commands_of_ci(), f".ci/run does not run `{shlex.join(command)}`."
 
 
 def test_every_environment_variable_is_listed():

@@ -17,7 +17,7 @@ from mgpu.ir.program import TENSOR_MAP_BYTES, BatchAxis, Program
 from mgpu.ir.targets import Target
 from mgpu.lang.addresses import GLOBAL_ALIGNMENT_BYTES
 from mgpu.lang.grid_barrier import check_resident
-from mgpu.lang.spec import KernelSpec
+from mgpu.lang.kernel import KernelSpec
 from mgpu.layouts.arithmetic import round_up
 from mgpu.runtime import devices
 from mgpu.runtime.payload import Buffer, Role, encode_launch

@@ -53,7 +53,8 @@ class _Parser(argparse.ArgumentParser):
             self.error(f"There is no {action.dest} {value!r}. {advice}")
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of every command."""
     parser = _Parser(prog="mgpu", description="NVIDIA kernels that also run on a CPU.")
     parser.add_argument("--version", action="version", version=f"mgpu {versions.of_mgpu()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -75,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has µ, and not every file's name is text.
     try:
-        options = _parser().parse_args(arguments)
+        options = build_parser().parse_args(arguments)
         status = options.run(options) or 0
         sys.stdout.flush()
         return status

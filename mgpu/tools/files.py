@@ -41,7 +41,7 @@ def output_path(text: str, suffixes: Sequence[str] = ()) -> pathlib.Path:
     if not path.parent.is_dir():
         raise ValueError(f"{path} cannot be written, as there is no folder {path.parent}.")
     # A file is replaced by a new one beside it, so its folder counts too.
-    changed = [path] if _is_device(path) else [path, os.path.dirname(os.path.realpath(path))]
+    changed = [path] if _is_device(path) else [path, pathlib.Path(os.path.realpath(path)).parent]
     if not all(os.access(each, os.W_OK) for each in changed if os.path.exists(each)):
         raise ValueError(f"{path} cannot be written: permission is denied.")
     return path
