@@ -39,13 +39,13 @@ def matmul(ctx, a, b, out, ring):
         steps.result.value.astype(np.float16).store_untiled(mgpu.memref_slice(out, (rows, columns)))
 
 
-def chain(wrap, x, weights, uses_pdl):
+def chain(wrap, x, weights, uses_pdl, length=CHAIN):
     tile = jax.ShapeDtypeStruct((TILE, TILE), np.float16)
     grid, ring = (x.shape[0] // TILE, x.shape[1] // TILE, 1), mgpu.Ring((tile, tile), stages=4)
     step = wrap(matmul, grid, (256, 1, 1), (x, weights), x, ring, uses_pdl=uses_pdl)
 
     def run(x, weights):
-        for _ in range(CHAIN):
+        for _ in range(length):
             x = step(x, weights)
         return x
 

@@ -27,7 +27,8 @@ def lane_matmul(ctx, a, b, bias, out, scratch):
 
     def produce():
         mgpu.set_max_registers(40, action="decrease")
-        with mgpu.loop(steps, unroll=False) as step:
+        # A warp that only waited could fall a whole lap behind the ring.
+        with mgpu.when(mgpu.warp_idx() == 4 * EXAMPLE.CONSUMERS), mgpu.loop(steps, unroll=False) as step:
             slot, depth = ring.produce(), mgpu.ds(step * TILE_K, TILE_K)
             for source, tile, part in zip(
                 (a, b), slot.buffers, ((mgpu.ds(row, TILE_M), depth), (depth, columns)), strict=True

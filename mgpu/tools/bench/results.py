@@ -60,7 +60,7 @@ class Run:
     def heading(self) -> str:
         """Returns the lines above the rows."""
         return (
-            f"{self.device}, {self.dtype}, normal inputs, CUPTI times in {self.unit}, median of {self.rounds} rounds\n"
+            f"{self.device}, {self.dtype}, normal inputs, {self.unit} by CUPTI, median of {self.rounds} rounds\n"
             f"{self.dimensions:>20} {'mgpu':>8} {self.peer:>8}  ratio (least, most)   the peer's kernels"
         )
 

@@ -1,0 +1,35 @@
+"""The kernels that the scripts in benchmarks/ bring along are right, and free of hazards, on small shapes."""
+
+import pathlib
+import runpy
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from small_integers import integers
+from target_runs import checked, on_target
+
+import mgpu
+
+FOLDER = pathlib.Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    with on_target("sm_90a"):
+        yield lambda name: runpy.run_path(str(FOLDER / f"{name}.py"))
+
+
+def test_the_two_levels_agree(script):
+    case = script("tile_level")["case"](128, 256, 320)
+    arrays = [integers(*x.shape, dtype=x.dtype) for x in case.inputs]
+    assert_array_equal(checked(case.peer, *arrays), checked(case.ours, *arrays))
+
+
+def test_a_chain_of_dependent_launches(script):
+    chain = script("dependent_launch")["chain"]
+    x, rotation = integers(64, 128, dtype=np.float16), np.roll(np.eye(128, dtype=np.float16), 1, axis=1)
+    run = jax.jit(chain(mgpu.as_gpu_kernel, x, rotation, uses_pdl=True, length=3))
+    assert_array_equal(checked(run, x, rotation), np.roll(x, 3, axis=1))
