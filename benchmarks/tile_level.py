@@ -2,13 +2,11 @@
 
 import pathlib
 import runpy
-import statistics
-import sys
 import types
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from harness import require_gpu
 
 import mgpu
 from mgpu.tools import bench
@@ -29,7 +27,8 @@ def lane_matmul(ctx, a, b, bias, out, scratch):
 
     def produce():
         mgpu.set_max_registers(40, action="decrease")
-        with mgpu.loop(steps, unroll=False) as step:
+        # A warp that only waited could fall a whole lap behind the ring.
+        with mgpu.when(mgpu.warp_idx() == 4 * EXAMPLE.CONSUMERS), mgpu.loop(steps, unroll=False) as step:
             slot, depth = ring.produce(), mgpu.ds(step * TILE_K, TILE_K)
             for source, tile, part in zip(
                 (a, b), slot.buffers, ((mgpu.ds(row, TILE_M), depth), (depth, columns)), strict=True
@@ -81,13 +80,12 @@ def case(m, n, k):
 WORKLOAD = Workload(case, "MxNxK", SHAPES, ("bfloat16",), {}, peer="the lane level", peer_kernels="lane_matmul")
 
 if __name__ == "__main__":
-    if jax.default_backend() != "gpu":
-        sys.exit("This benchmark needs a Hopper GPU.")
+    gpu = require_gpu()
     for shape in SHAPES:
         pair = case(*shape)
         times = bench.compare(WORKLOAD, pair, ROUNDS)
-        rates = [bench.rate(pair, side) for side in (times.ours, times.peer)]
+        tile_level, lane_level = times.rates(pair.work)
         print(
-            f"{jax.devices()[0].device_kind} {shape}: tile level {rates[0]:.0f} TFLOP/s, lane level {rates[1]:.0f}, "
-            f"{statistics.median(times.speedups):.3f}x ({min(times.speedups):.3f} to {max(times.speedups):.3f})"
+            f"{gpu} {shape}: tile level {tile_level:.0f} TFLOP/s, lane level {lane_level:.0f}, "
+            f"{times.ratio:.3f}x ({min(times.speedups):.3f} to {max(times.speedups):.3f})"
         )

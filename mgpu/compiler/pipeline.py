@@ -4,14 +4,19 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import inspect
 import math
 import threading
+import traceback
 import warnings
 
 from mgpu.compiler import assembler, codegen
 from mgpu.compiler.translate import translate
+from mgpu.ir import locations
 from mgpu.ir.program import Program
 from mgpu.ir.targets import REGISTER_FILE, Target
+from mgpu.layouts.arithmetic import round_up
+from mgpu.layouts.groups import WARPGROUP_SIZE
 
 _CACHED_KERNELS = 128
 _MOST_REGISTERS = 255
@@ -50,6 +55,12 @@ class _Code:
 
 _cache: collections.OrderedDict[str, _Code] = collections.OrderedDict()
 _lock = threading.Lock()
+
+
+def _warn_at_users_line(message: str) -> None:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    depth = next((depth for depth, file in enumerate(files, 1) if locations.is_user_file(file)), 1)
+    warnings.warn(message, assembler.PerformanceWarning, stacklevel=depth)
 
 
 class CompiledKernel:
@@ -143,13 +154,13 @@ class CompiledKernel:
         if not self._warned:
             self._warned = True
             for note in binary.notes:
-                warnings.warn(f"{self.name} on {self.target}: {note}", assembler.PerformanceWarning, stacklevel=3)
+                _warn_at_users_line(f"{self.name} on {self.target}: {note}")
         return binary
 
     def check_registers(self, always: bool = False) -> None:
         """Raises what ptxas would for too many registers. Unless `always`, it runs only where that could happen."""
         # ptxas spills whatever else does not fit, but it cannot split one instruction's operands.
-        threads = math.ceil(math.prod(self._program.block) / 128) * 128
+        threads = round_up(math.prod(self._program.block), WARPGROUP_SIZE)
         budget = self._program.launch_registers or min(_MOST_REGISTERS, REGISTER_FILE // threads)
         if always or self._widest_instruction + _REGISTER_HEADROOM > budget:
             self._assembled()
