@@ -4,7 +4,6 @@ find_package(Threads REQUIRED)
 # A file of instructions registers its own opcodes, so adding the file is all it takes.
 file(GLOB sim_sources CONFIGURE_DEPENDS ptx/*.cc exec/*.cc instructions/*.cc units/*.cc check/*.cc)
 add_library(mgpu_sim SHARED ${sim_sources} launcher.cc api.cc xla_handler.cc)
-target_include_directories(mgpu_sim PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}/..")
 # Registers are viewed at several widths, and a contracted multiply-add would round differently from the GPU.
 set(sim_options -fno-strict-aliasing -ffp-contract=off -fno-math-errno)
 target_compile_options(mgpu_sim PRIVATE -O2 ${sim_options})

@@ -58,7 +58,7 @@ class Checker final : public Observer {
   void release(Warp& warp, Clock& into, bool ordered) override {
     into.join(warp.clock, ordered);
     if (!ordered) into.join(fences_[warp.agent].released);
-    converge(warp, kAllLanes);
+    converge(warp);
   }
 
   void acquire(Warp& warp, const Clock& from, bool ordered) override {
@@ -76,7 +76,7 @@ class Checker final : public Observer {
                 scope != Scope::gpu ? nothing
                 : ordered           ? warp.clock
                                     : fences.released_widely);
-    converge(warp, kAllLanes);
+    converge(warp);
   }
 
   void acquire_through(Warp& warp, Place flag, Scope scope, bool ordered) override {
@@ -97,7 +97,7 @@ class Checker final : public Observer {
     return tick == 0 || (timeline.agent >= 0 && clock.of(timeline.agent).done >= tick);
   }
 
-  void converge(Warp& warp, Mask) override { agents_.converged[warp.agent] = advance(warp); }
+  void converge(Warp& warp) override { agents_.converged[warp.agent] = advance(warp); }
 
   void fence(Warp& warp, Scope scope, bool acquires, bool releases) override {
     Fences& fences = fences_[warp.agent];

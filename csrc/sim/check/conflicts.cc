@@ -1,7 +1,5 @@
 #include "sim/check/conflicts.h"
 
-#include <cstring>
-
 #include "sim/check/flags.h"
 
 namespace sim {
@@ -82,8 +80,7 @@ class Visit {
     if (known.done < old.tick) return Hazard::unordered;
     if (old.kind == Access::read) return Hazard::none;
     if (!old.asynchronous && known.visible < old.tick) return Hazard::unpublished;
-    bool crosses_proxies = now_.async_proxy && now_.asynchronous && !old.async_proxy && !old.asynchronous &&
-                           place_.memory->space != Space::tensor;
+    bool crosses_proxies = now_.async_proxy && now_.asynchronous && !old.async_proxy && !old.asynchronous;
     return crosses_proxies && (global_ ? known.fenced_global : known.fenced_shared) < old.tick ? Hazard::unfenced
                                                                                                : Hazard::none;
   }
@@ -93,7 +90,6 @@ class Visit {
     if (local && old.agent == warp_.agent && old.tick > agents_.converged[old.agent] &&
         (old.any_lane ? !(old.lanes & now_.lanes) : old.lanes & ~now_.lanes))
       return Hazard::unordered;
-    if (now_.asynchronous && same_agent(old) && access_.timeline->in_order) return Hazard::none;
     Knowledge known = local ? warp_.clock.of(old.agent) : Knowledge{};
     Hazard hazard = judge(old, known);
     if (hazard == Hazard::none || warp_.clock.logs.empty()) return hazard;

@@ -24,7 +24,6 @@ class Cell {
  public:
   Record* begin() { return more_ ? more_.get() : &first_; }
   Record* end() { return begin() + size_; }
-  u32 size() const { return size_; }
   void erase(Record* record) { *record = begin()[--size_]; }
   void push(const Record& record) {
     if (size_ == capacity_) {

@@ -42,11 +42,9 @@ u32 GroupQueue::last_tick_due(int lane, u64 pending) const {
   return tick;
 }
 
-bool GroupQueue::finish_through(Warp& warp, u32 tick, Mask lanes) {
-  bool any = false;
+void GroupQueue::finish_through(Warp& warp, u32 tick, Mask lanes) {
   for (auto operation = operations_.begin(); operation != operations_.end() && operation->tick <= tick; ++operation)
-    any |= finish(warp, *operation, lanes);
-  return any;
+    finish(warp, *operation, lanes);
 }
 
 bool GroupQueue::finish_oldest(Warp& warp) {

@@ -92,7 +92,7 @@ bool Cluster::run_round() {
     u64 done = warp.alive ? warp.run(seeded ? kLongestSeededTurn >> random(15) : kTurnSteps) : 0;
     if (!done) continue;
     last = &warp;
-    steps += done, time += done;
+    steps_ += done, time += done;
     all_spin &= spin_watches_[warp.agent].sees_cycle(warp, progress_ + polls_);
     if (seeded && random(4) == 0) finish_posted_work(random(work_.size() + 1));
   }
@@ -102,17 +102,17 @@ bool Cluster::run_round() {
     last->fault(Kind::livelock, cat(last->name(),
                                     " runs in a loop that changes nothing, so it never ends. If it "
                                     "waits for another thread, read the flag with a volatile or atomic load."));
-  if (steps > grid.options.step_limit)
+  if (steps_ > grid.options.step_limit)
     last->fault(Kind::livelock, cat(last->name(), " is still running after ", grid.options.step_limit,
                                     " instructions. Check the loop's exit condition, or raise the step limit."));
   return true;
 }
 
 Cluster::State Cluster::run() {
-  for (u64 start = steps; live_threads;) {
+  for (u64 start = steps_; live_threads;) {
     if (!run_round()) {
       if (!finish_some_work()) return State::stalled;
-    } else if (polls_ - polls_when_last_helped_ > kPatience || steps - start > kStepsBetweenPreemptions) {
+    } else if (polls_ - polls_when_last_helped_ > kPatience || steps_ - start > kStepsBetweenPreemptions) {
       finish_some_work();
       return State::preempted;
     }

@@ -57,7 +57,6 @@ class Cluster {
   std::deque<Block> blocks;
   std::deque<Warp> warps;
   u64 live_threads = 0;
-  u64 steps = 0;
   u64 completed_phases = 0;  // Of all its mbarriers.
   u64 time = 0;              // In cycles, and in nanoseconds: one for each instruction, plus sleeps.
   Attachments attachments;
@@ -76,6 +75,7 @@ class Cluster {
 
   u64& progress_;
   u64 random_state_;
+  u64 steps_ = 0;
   std::deque<Work> work_;
   u64 polls_ = 0, polls_when_last_helped_ = 0;  // Failed ones.
   std::vector<SpinWatch> spin_watches_;

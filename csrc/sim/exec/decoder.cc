@@ -81,10 +81,10 @@ void Decoder::ignore(Names names) {
   for (std::string_view name : names) flag(name);
 }
 
-std::optional<std::string_view> Decoder::with_prefix(std::string_view prefix) {
+bool Decoder::flag_with_prefix(std::string_view prefix) {
   for (std::string_view qualifier : qualifiers_)
-    if (qualifier.starts_with(prefix)) return flag(qualifier), qualifier.substr(prefix.size());
-  return std::nullopt;
+    if (qualifier.starts_with(prefix)) return flag(qualifier);
+  return false;
 }
 
 std::optional<Type> Decoder::peek_type() const {
@@ -136,7 +136,7 @@ void Decoder::ignore_cache_hints() {
     source(operand_count() - 1, Type::b64);
   }
   ignore({"ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc"});
-  while (with_prefix("L1::") || with_prefix("L2::")) continue;
+  while (flag_with_prefix("L1::") || flag_with_prefix("L2::")) continue;
 }
 
 std::array<int, 3> Decoder::shape() {

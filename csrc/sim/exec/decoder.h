@@ -55,8 +55,8 @@ class Decoder {
   int choice(Names names);  // The index of the one that is present, or -1.
   int required_choice(Names names);
   void ignore(Names names);
-  std::optional<std::string_view> with_prefix(std::string_view prefix);  // The rest of such a qualifier.
-  Type type();                                                           // The next type.
+  bool flag_with_prefix(std::string_view prefix);
+  Type type();  // The next type.
   Type type(std::initializer_list<Type> allowed);
   Space space();
   int vector_width();

@@ -173,9 +173,7 @@ void Grid::work(u64 capacity) {
         current = resident[i]->index;
         Cluster::State state = resident[i]->run();
         stalled &= state == Cluster::State::stalled;
-        if (state != Cluster::State::finished) continue;
-        steps_ += resident[i]->steps;
-        resident.erase(resident.begin() + i--);
+        if (state == Cluster::State::finished) resident.erase(resident.begin() + i--);
       }
       if (progress != before) futile = 0;
       if (index || !stalled || progress != before) continue;
@@ -198,7 +196,6 @@ void Grid::run() {
     for (u64 i = 1; i < threads; ++i) helpers.emplace_back([&] { work(capacity); });
     work(capacity);
   }
-  report.steps = steps_;
   // An undefined value is more often the effect of a hazard than a mistake of its own.
   std::ranges::stable_partition(report.findings, [](const Finding& f) { return f.kind != Kind::uninitialized; });
   try {

@@ -63,7 +63,7 @@ class Grid {
   void work(u64 capacity);
   void record_failure(u64 cluster, std::exception_ptr failure);
 
-  std::atomic<u64> next_cluster_ = 0, claimed_from_queue_ = 0, steps_ = 0;
+  std::atomic<u64> next_cluster_ = 0, claimed_from_queue_ = 0;
   std::mutex mutex_;
   std::atomic<u64> failed_cluster_ = ~u64{0};
   std::exception_ptr failure_;

@@ -17,7 +17,6 @@ class Linker {
   Program& program() { return program_; }
   Routine& routine() { return *routine_; }
   Operand constant(u64 value, int bits);
-  Operand new_register(int bits);
 
   // Look-ups from the statement being decoded.
   std::optional<Operand> find_register(std::string_view name);
@@ -32,6 +31,7 @@ class Linker {
  private:
   [[noreturn]] void fail(const std::string& message) const { malformed(line_, message); }
   const ptx::Variable* lookup(std::string_view name) const;
+  Operand new_register(int bits);
   Operand register_of(const ptx::Variable& variable, u32 index);
   Operand special_register(std::string_view name, u64 (*value)(const Warp&, int), int bits);
   Address place(const ptx::Variable& variable);

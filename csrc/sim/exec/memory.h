@@ -32,7 +32,7 @@ struct Memory {
   u8* data = nullptr;
   u64 start = 0, size = 0;  // Offsets in [start, size) are valid.
   bool writable = true;
-  Block* owner = nullptr;     // Of shared and tensor memory.
+  Block* owner = nullptr;     // Of shared memory.
   std::vector<u8> undefined;  // Nonzero for each byte without a defined value; empty if all are defined or unchecked.
   std::unique_ptr<Shadow> shadow;
   std::vector<u8> storage;  // Backs `data`, unless that belongs to the caller.

@@ -11,9 +11,8 @@ enum class Scope : u8 { none, block, cluster, gpu };
 // A sequence of asynchronous work that is observed to finish in order: the phases of an mbarrier, or the operations
 // that one warp gave one unit. Work is numbered from 1, and a clock that has learnt tick n knows 1..n to be finished.
 struct Timeline {
-  const char* advice;     // How to wait for this work, for messages.
-  bool in_order = false;  // Its own accesses never conflict with each other.
-  int agent = -1;         // Its index in clocks, given by the checker.
+  const char* advice;  // How to wait for this work, for messages.
+  int agent = -1;      // Its index in clocks, given by the checker.
 };
 
 struct Access {
@@ -45,7 +44,7 @@ class Observer {
   virtual void learn(Clock& clock, Timeline& timeline, u32 tick) = 0;
   virtual bool knows(const Clock& clock, const Timeline& timeline, u32 tick) const = 0;
 
-  virtual void converge(Warp& warp, Mask lanes) = 0;
+  virtual void converge(Warp& warp) = 0;  // What its lanes have done so far is ordered among them.
   virtual void fence(Warp& warp, Scope scope, bool acquire, bool release) = 0;
   virtual void proxy_fence(Warp& warp, Space space) = 0;  // `generic` stands for all spaces.
   virtual void block_exits(Warp& last) = 0;

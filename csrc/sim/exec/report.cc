@@ -66,7 +66,7 @@ std::string Report::json() const {
   for (const auto& [at, sum] : traffic)
     counted += cat(counted.empty() ? "[" : ",[", json_string(at.file), ",", at.line, ",", sum.shared_requests, ",",
                    sum.bank_conflicts, ",", sum.global_requests, ",", sum.uncoalesced, "]");
-  return cat("{\"findings\":[", listed, "],\"traffic\":[", counted, "],\"steps\":", steps, "}");
+  return cat("{\"findings\":[", listed, "],\"traffic\":[", counted, "]}");
 }
 
 }  // namespace sim

@@ -56,7 +56,6 @@ class Report {
 
   std::vector<Finding> findings;
   std::map<SourceLine, Traffic> traffic;
-  u64 steps = 0;
 
  private:
   std::mutex mutex_;

@@ -144,7 +144,7 @@ void Warp::run_path() {
     Mask lanes = guarded(at, active_);
     if (at.rendezvous && lanes) {
       if (!gather(at, lanes)) return;
-      if (observer) observer->converge(*this, lanes);
+      if (observer) observer->converge(*this);
     }
     ++pc_, ++steps_;
     if (undefined.any()) undefined.propagate(*this, at, active_, lanes);

@@ -140,7 +140,7 @@ void decode_fence(Decoder& d) {
 
 void decode_proxy_fence(Decoder& d) {
   bool asynchronous = d.required_choice({"async", "async::generic", "alias", "tensormap::generic"}) < 2;
-  Space space = d.with_prefix("sync_restrict::") ? Space::shared : d.space();
+  Space space = d.flag_with_prefix("sync_restrict::") ? Space::shared : d.space();
   d.ordering();
   if (d.operand_count()) d.address(0, Space::generic), d.immediate(1);
   d.run([=](Warp& warp, Mask) {

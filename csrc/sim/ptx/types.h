@@ -70,7 +70,6 @@ inline std::optional<Type> type_named(std::string_view name) {
   return std::nullopt;
 }
 
-// `tensor` is not a PTX state space: it names Blackwell's tensor memory in reports.
-enum class Space : u8 { generic, reg, global, shared, shared_cluster, local, param, constant, tensor };
+enum class Space : u8 { generic, reg, global, shared, shared_cluster, local, param, constant };
 
 }  // namespace sim

@@ -16,7 +16,7 @@ void unpack_elements(const u8* bytes, Type type, int count, float* out);
 // out[n][16] = the sum over k of a[k][16] * b[n * n_stride + k * k_stride]. `columns` is a multiple of 4.
 // With `onto`, the sums start from what `out` holds.
 void multiply_tile(const float* a, const float* b, int columns, int depth, int n_stride, int k_stride, float* out,
-                   bool onto = false);
+                   bool onto);
 
 // A warp's 16-row fragments, as mma.sync and wgmma lay them out. `words` is [register][lane].
 // Register r of A holds rows 8 * (r % 2) and on, and the (r / 2)th 16 bytes of k. `a` is [k][16].
