@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "call/export.h"
 #include "call/host.h"
 #include "launch/shared_library.h"
 

@@ -1,6 +1,7 @@
 // Launches on a stream that the caller names.
 #include <map>
 
+#include "call/export.h"
 #include "call/host.h"
 #include "launch/kernel.h"
 

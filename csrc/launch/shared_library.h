@@ -6,8 +6,6 @@
 #include <stdexcept>
 #include <string>
 
-#define MGPU_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace mgpu::launch {
 
 class SharedLibrary {

@@ -1,5 +1,6 @@
 // The custom call on a GPU. XLA instantiates it once for each call in an executable, and executes it on a stream that
 // may be recording a CUDA graph. There is no initialize stage: XLA would call it on every replay of the graph.
+#include "call/export.h"
 #include "call/xla.h"
 #include "launch/kernel.h"
 

@@ -1,4 +1,5 @@
 // The C interface that mgpu/sim/native.py calls.
+#include "call/export.h"
 #include "sim/launcher.h"
 #include "sim/units/tensor_map.h"
 
@@ -95,16 +96,16 @@ char* json_or_error(const std::function<std::string()>& produce) {
 
 // Each returns JSON, which is {"error": message} on failure, for mgpu_sim_free.
 
-MGPU_SIM_EXPORT char* mgpu_sim_run(const HostLaunch* launch, const HostOptions* options) {
+MGPU_EXPORT char* mgpu_sim_run(const HostLaunch* launch, const HostOptions* options) {
   return json_or_error([&] { return run(*launch, checked_options(options->seed, options->step_limit)); });
 }
 
-MGPU_SIM_EXPORT char* mgpu_sim_begin_recording(const HostOptions* options) {
+MGPU_EXPORT char* mgpu_sim_begin_recording(const HostOptions* options) {
   return json_or_error([&] { return begin_recording(checked_options(options->seed, options->step_limit)), "[]"; });
 }
 
-MGPU_SIM_EXPORT char* mgpu_sim_end_recording() { return json_or_error(end_recording); }
+MGPU_EXPORT char* mgpu_sim_end_recording() { return json_or_error(end_recording); }
 
-MGPU_SIM_EXPORT void mgpu_sim_free(char* text) { std::free(text); }
+MGPU_EXPORT void mgpu_sim_free(char* text) { std::free(text); }
 
 }  // namespace sim

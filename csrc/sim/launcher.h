@@ -3,8 +3,6 @@
 
 #include "sim/exec/grid.h"
 
-#define MGPU_SIM_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace sim {
 
 // Like `load_program`, but remembers the latest kernels.

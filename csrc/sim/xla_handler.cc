@@ -1,4 +1,5 @@
 // mgpu's launches on the CPU: the custom call that XLA makes, and the same from Python.
+#include "call/export.h"
 #include "call/host.h"
 #include "call/xla.h"
 #include "sim/launcher.h"
@@ -76,12 +77,12 @@ ffi::Error simulate(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi
 }  // namespace
 }  // namespace sim
 
-MGPU_SIM_EXPORT XLA_FFI_Error* mgpu_sim_handler(XLA_FFI_CallFrame* frame) {
+MGPU_EXPORT XLA_FFI_Error* mgpu_sim_handler(XLA_FFI_CallFrame* frame) {
   static auto* handler = xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(sim::simulate).release();
   return handler->Call(frame);
 }
 
-MGPU_SIM_EXPORT const char* mgpu_sim_launch(const mgpu::call::HostCall* call, void* const* buffers) {
+MGPU_EXPORT const char* mgpu_sim_launch(const mgpu::call::HostCall* call, void* const* buffers) {
   return mgpu::call::ErrorOf([&] {
     if (std::string error = sim::run(call->Decode(), buffers); !error.empty()) throw std::runtime_error(error);
   });

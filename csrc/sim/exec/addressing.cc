@@ -41,6 +41,14 @@ Place Warp::locate(Space space, u64 address, int lane) {
   return {&cluster.blocks[rank].shared, offset};
 }
 
+Mask Warp::multicast_ranks(Operand mask, int lane) const {
+  Mask ranks = u16(get(mask, lane));
+  if (Mask beyond = ranks & ~low_bits(cluster.blocks.size()))
+    fault(Kind::out_of_bounds,
+          cat(opcode(), " multicasts to block ", first_lane(beyond), " of a cluster of ", cluster.blocks.size(), "."));
+  return ranks;
+}
+
 void Warp::bad_access(Place place, u64 address, u64 bytes, u32 alignment, bool write, int lane) const {
   std::string action = cat(opcode(), " by ", name(lane_bit(lane)), write ? " writes " : " reads ");
   if (!place.memory)

@@ -119,17 +119,16 @@ void Grid::set_parameter(size_t index, const void* data, size_t bytes) {
 std::optional<u64> Grid::claim_cluster() {
   u64 index = next_cluster_++;
   if (index >= resident_clusters()) return claim_queued_cluster();
-  return index < shape.grid.count() / shape.cluster.count() ? std::optional(index) : std::nullopt;
+  return index < shape.clusters() ? std::optional(index) : std::nullopt;
 }
 
 std::optional<u64> Grid::claim_queued_cluster() {
   u64 index = resident_clusters() + claimed_from_queue_++;
-  return index < shape.grid.count() / shape.cluster.count() ? std::optional(index) : std::nullopt;
+  return index < shape.clusters() ? std::optional(index) : std::nullopt;
 }
 
 Dim3 Grid::first_block_of(u64 cluster) const {
-  Dim3 size = shape.cluster;
-  Dim3 at = Dim3{shape.grid.x / size.x, shape.grid.y / size.y, shape.grid.z / size.z}.unravel(cluster);
+  Dim3 size = shape.cluster, at = shape.in_clusters(shape.grid).unravel(cluster);
   return {at.x * size.x, at.y * size.y, at.z * size.z};
 }
 
@@ -178,7 +177,7 @@ void Grid::work(u64 capacity) {
       if (progress != before) futile = 0;
       if (index || !stalled || progress != before) continue;
       if ((futile += resident.size()) > kFutileWakeups + 16 * resident.size())
-        report_deadlock(resident, next_cluster_ < shape.grid.count() / shape.cluster.count() && capacity > 1);
+        report_deadlock(resident, next_cluster_ < shape.clusters() && capacity > 1);
       for (auto& cluster : resident) cluster->wake_pollers();
     }
   } catch (...) {
@@ -188,8 +187,7 @@ void Grid::work(u64 capacity) {
 
 void Grid::run() {
   // Blocks that communicate share one thread, which keeps atomics and their checking reproducible.
-  u64 clusters = shape.grid.count() / shape.cluster.count();
-  u64 threads = program.communicates ? 1 : std::min<u64>(clusters, available_cores());
+  u64 threads = program.communicates ? 1 : std::min<u64>(shape.clusters(), available_cores());
   u64 capacity = program.communicates ? resident_clusters() : 1;
   {
     std::vector<std::jthread> helpers;

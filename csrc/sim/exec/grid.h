@@ -27,6 +27,9 @@ struct Options {
 struct Shape {
   Dim3 grid, block, cluster;  // The grid counts blocks.
   u32 dynamic_shared_bytes = 0;
+
+  u64 clusters() const { return grid.count() / cluster.count(); }
+  Dim3 in_clusters(Dim3 blocks) const { return {blocks.x / cluster.x, blocks.y / cluster.y, blocks.z / cluster.z}; }
 };
 
 class Grid {

@@ -78,11 +78,17 @@ std::optional<Operand> Linker::find_register(std::string_view name) {
   return std::nullopt;
 }
 
-const ptx::Variable* Linker::lookup(std::string_view name) const {
+template <class T>
+const T* Linker::find_in_scopes(std::map<std::string_view, T> ptx::Scope::* table, std::string_view name) const {
   for (int scope = scope_; scope >= 0; scope = function_->scopes[scope].parent) {
-    const auto& variables = function_->scopes[scope].variables;
-    if (auto found = variables.find(name); found != variables.end()) return &found->second;
+    const auto& entries = function_->scopes[scope].*table;
+    if (auto found = entries.find(name); found != entries.end()) return &found->second;
   }
+  return nullptr;
+}
+
+const ptx::Variable* Linker::lookup(std::string_view name) const {
+  if (const ptx::Variable* local = find_in_scopes(&ptx::Scope::variables, name)) return local;
   auto found = module_variables_.find(name);
   return found == module_variables_.end() ? nullptr : found->second;
 }
@@ -140,19 +146,12 @@ std::optional<Parameter> Linker::find_call_parameter(std::string_view name) {
 }
 
 std::optional<u32> Linker::find_label(std::string_view name) const {
-  for (int scope = scope_; scope >= 0; scope = function_->scopes[scope].parent) {
-    const auto& labels = function_->scopes[scope].labels;
-    if (auto found = labels.find(name); found != labels.end()) return routine_->entry + found->second;
-  }
-  return std::nullopt;
+  const u32* position = find_in_scopes(&ptx::Scope::labels, name);
+  return position ? std::optional(routine_->entry + *position) : std::nullopt;
 }
 
 const std::vector<std::string_view>* Linker::find_branch_table(std::string_view name) const {
-  for (int scope = scope_; scope >= 0; scope = function_->scopes[scope].parent) {
-    const auto& tables = function_->scopes[scope].branch_tables;
-    if (auto found = tables.find(name); found != tables.end()) return &found->second;
-  }
-  return nullptr;
+  return find_in_scopes(&ptx::Scope::branch_tables, name);
 }
 
 const ptx::Function* Linker::find_function(std::string_view name) const {

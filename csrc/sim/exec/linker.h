@@ -30,6 +30,9 @@ class Linker {
 
  private:
   [[noreturn]] void fail(const std::string& message) const { malformed(line_, message); }
+  // The entry of one of a scope's tables, from the innermost scope that has it.
+  template <class T>
+  const T* find_in_scopes(std::map<std::string_view, T> ptx::Scope::* table, std::string_view name) const;
   const ptx::Variable* lookup(std::string_view name) const;
   Operand new_register(int bits);
   Operand register_of(const ptx::Variable& variable, u32 index);

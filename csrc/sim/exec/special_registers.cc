@@ -6,9 +6,6 @@ namespace sim {
 namespace {
 
 const Shape& shape(const Warp& warp) { return warp.cluster.grid.shape; }
-Dim3 in_clusters(const Warp& w, Dim3 d) {
-  return {d.x / shape(w).cluster.x, d.y / shape(w).cluster.y, d.z / shape(w).cluster.z};
-}
 
 #define SCALAR(name, bits, value)                                                                  \
   {                                                                                                \
@@ -24,8 +21,8 @@ constexpr std::pair<std::string_view, SpecialRegisterInfo> kRegisters[] = {
     VECTOR("%ntid", shape(w).block),
     VECTOR("%ctaid", w.block.id),
     VECTOR("%nctaid", shape(w).grid),
-    VECTOR("%clusterid", in_clusters(w, w.block.id)),
-    VECTOR("%nclusterid", in_clusters(w, shape(w).grid)),
+    VECTOR("%clusterid", shape(w).in_clusters(w.block.id)),
+    VECTOR("%nclusterid", shape(w).in_clusters(shape(w).grid)),
     VECTOR("%cluster_ctaid", shape(w).cluster.unravel(w.block.rank)),
     VECTOR("%cluster_nctaid", shape(w).cluster),
     SCALAR("%cluster_ctarank", 32, w.block.rank),

@@ -187,6 +187,11 @@ void Warp::fault(Kind kind, const std::string& message, const Instruction* other
   throw Fault{std::move(finding)};
 }
 
+void Warp::require_all(Mask lanes) const {
+  if (lanes != kAllLanes)
+    fault(Kind::barrier_misuse, cat("all 32 lanes of a warp must execute ", opcode(), " together."));
+}
+
 void Warp::hazard(Kind kind, const Instruction* other, const std::function<std::string()>& message) const {
   if (observer) cluster.grid.report.add(program, kind, *instruction, other, message);
 }

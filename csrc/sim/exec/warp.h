@@ -78,6 +78,7 @@ class Warp {
     if (observer) observer->access(*this, lanes, access, place, bytes);
   }
   Memory& stack(int lane);
+  Mask multicast_ranks(Operand mask, int lane) const;  // A bit for each block. Faults if the cluster lacks one.
 
   // Control. These apply to lanes of the current instruction.
   void jump(Mask lanes, u32 target);
@@ -98,6 +99,7 @@ class Warp {
   // Findings. Messages get the current instruction's source line in front.
   [[noreturn]] void fault(Kind kind, const std::string& message, const Instruction* other = nullptr) const;
   void hazard(Kind kind, const Instruction* other, const std::function<std::string()>& message) const;
+  void require_all(Mask lanes) const;                // Faults unless they are the whole warp.
   std::string opcode() const;                        // "`ld.shared.f32`"
   std::string cite(const Instruction& other) const;  // "`st.shared.f32` at file:line"
   std::string name(Mask lanes = kAllLanes) const;    // "thread 5 of block (0, 0, 0)", "warp 1 of ..."

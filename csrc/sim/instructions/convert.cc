@@ -5,8 +5,6 @@
 namespace sim {
 namespace {
 
-using Wide = __int128;
-
 u64 clamp_to(Wide value, Type type) {
   Wide most = low_bits(bits_of(type) - is_signed(type));
   return u64(std::clamp<Wide>(value, is_signed(type) ? -most - 1 : 0, most));
@@ -29,7 +27,7 @@ struct Conversion {
 
   u64 operator()(u64 bits) const {
     if (is_real(from)) return from_real(bits);
-    Wide value = is_signed(from) ? Wide(s64(bits)) : Wide(bits);
+    Wide value = widen(bits, from);
     if (!is_real(to)) return saturate ? clamp_to(value, to) : bits;
     // Both halves are exact in a double, so only their sum rounds.
     double high = s64(value >> 32), low = u32(bits);

@@ -4,11 +4,7 @@
 namespace sim {
 namespace {
 
-using Wide = __int128;
-
 Type integer_type(Decoder& d) { return d.type({Type::u16, Type::u32, Type::u64, Type::s16, Type::s32, Type::s64}); }
-Wide widen(u64 value, Type type) { return is_signed(type) ? Wide(s64(value)) : Wide(value); }
-u64 saturate(s64 value) { return std::clamp<s64>(value, INT32_MIN, INT32_MAX); }
 
 u64 high_product(u64 a, u64 b, Type type) {
   return static_cast<unsigned __int128>(widen(a, type)) * widen(b, type) >> bits_of(type);
@@ -56,7 +52,7 @@ void decode_add(Decoder& d) {
   if (saturating || is_packed(d.peek_type().value_or(Type::b32)) || bits_of(d.peek_type().value_or(Type::b32)) == 16)
     return each_element(d, [=](Wide a, Wide b) -> Wide {
       Wide sum = subtract ? a - b : a + b;
-      return saturating ? saturate(sum) : sum;
+      return saturating ? saturate_s32(sum) : sum;
     });
   bool wide = bits_of(integer_type(d)) == 64;
   if (wide && subtract) lanewise(d, [](u64 a, u64 b) { return a - b; });
@@ -81,7 +77,7 @@ void decode_multiply(Decoder& d) {
   Type out = part == kWide ? Type(int(type) + 1) : type;
   each_lane(d, out, add ? std::vector{type, type, out} : std::vector{type, type}, [=](const u64* in) {
     u64 product = part == kHigh ? extend(high_product(in[0], in[1], type), type) : in[0] * in[1];
-    return saturating ? saturate(product + in[2]) : product + in[2];
+    return saturating ? saturate_s32(product + in[2]) : product + in[2];
   });
 }
 
@@ -91,7 +87,7 @@ void decode_multiply24(Decoder& d) {
   each_lane(d, type, std::vector(add ? 3 : 2, type), [=](const u64* in) {
     auto narrow = [&](u64 x) { return is_signed(type) ? sign_extend(x, 24) : s64(x & low_bits(24)); };
     u64 sum = extend(narrow(in[0]) * narrow(in[1]) >> (high ? 16 : 0), type) + in[2];
-    return saturating ? saturate(sum) : sum;
+    return saturating ? saturate_s32(sum) : sum;
   });
 }
 

@@ -32,8 +32,7 @@ struct MatrixMove {
   }
 
   void resolve(Warp& warp, Mask lanes, bool write, Place* places) const {
-    if (lanes != kAllLanes)
-      warp.fault(Kind::barrier_misuse, cat("all 32 lanes of a warp must execute ", warp.opcode(), " together."));
+    warp.require_all(lanes);
     for (int lane : Lanes{rows}) places[lane] = warp.resolve(address, lane, kRowBytes, kRowBytes, write);
     if (warp.observer) warp.observer->request(warp, rows, places, kRowBytes);
   }

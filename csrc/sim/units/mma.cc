@@ -13,11 +13,6 @@ struct Fragments {
   std::vector<Operand> d, a, b, c;
 };
 
-void require_whole_warp(const Warp& warp, Mask lanes) {
-  if (lanes != kAllLanes)
-    warp.fault(Kind::barrier_misuse, cat("all 32 lanes of a warp must execute ", warp.opcode(), " together."));
-}
-
 void gather(const Warp& warp, const std::vector<Operand>& registers, u32* words) {
   for (size_t i = 0; i < registers.size(); ++i) std::copy_n(warp.words<u32>(registers[i]), kLanes, words + i * kLanes);
 }
@@ -103,7 +98,7 @@ void decode_mma(Decoder& d) {
   f.c = d.sources(3, f.type == Type::f32 ? Type::f32 : word, results);
   d.instruction.flow = Flow::manual;
   d.run([=](Warp& warp, Mask lanes) {
-    require_whole_warp(warp, lanes);
+    warp.require_all(lanes);
     pass_on_undefined(warp, f);
     doubles ? multiply_doubles(warp, f) : multiply(warp, f, saturate, by_xor);
   });

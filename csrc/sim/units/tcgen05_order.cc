@@ -149,10 +149,7 @@ void decode_commit(Decoder& d) {
     for (int lane : Lanes{lanes}) {
       u32 at = warp.address_of(address, lane);
       if (!multicast) commit(warp, lane, MBarrier::at(warp, Space::shared_cluster, at, lane));
-      for (int rank : Lanes{multicast ? u16(warp.get(multicast, lane)) : Mask{0}}) {
-        if (size_t(rank) >= warp.cluster.blocks.size())
-          warp.fault(Kind::out_of_bounds, cat(warp.opcode(), " multicasts to block ", rank, " of a cluster of ",
-                                              warp.cluster.blocks.size(), "."));
+      for (int rank : Lanes{multicast ? warp.multicast_ranks(multicast, lane) : 0}) {
         u64 theirs = u64(rank) << kRankShift | (at & low_bits(kRankShift));
         commit(warp, lane, MBarrier::at(warp, Space::shared_cluster, theirs, lane));
       }

@@ -167,7 +167,7 @@ class Tile {
     if (shape_.accumulator == Type::f16)
       return real_bits(real_value(old, Type::f16) * product_.input_factor + sum, Type::f16);
     s64 total = s32(old) + s64(sum);
-    return shape_.saturates ? std::clamp<s64>(total, INT32_MIN, INT32_MAX) : total;
+    return shape_.saturates ? saturate_s32(total) : total;
   }
 
   void store_column(int n, u32 disabled_rows) {

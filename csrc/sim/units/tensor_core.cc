@@ -110,7 +110,7 @@ void finish_sums(const float* sums, int rows, int columns, Type type, bool satur
     } else {
       for (int lane = 0; lane < kLanes; ++lane) {
         s64 total = s32(word[lane]) + s64(sum(lane));
-        word[lane] = saturate ? std::clamp<s64>(total, INT32_MIN, INT32_MAX) : total;
+        word[lane] = saturate ? saturate_s32(total) : total;
       }
     }
   }

@@ -162,10 +162,7 @@ class BulkCopy {
     if (!multicast_ && (paired_ ? own / 2 != signalled / 2 : own != signalled))
       warp.fault(Kind::barrier_misuse,
                  cat(warp.opcode(), " copies to ", base.memory->name, " but signals ", named.name(), "."));
-    for (int rank : Lanes{multicast_ ? u16(warp.get(multicast_, lane)) : lane_bit(own)}) {
-      if (size_t(rank) >= warp.cluster.blocks.size())
-        warp.fault(Kind::out_of_bounds, cat(warp.opcode(), " multicasts to block ", rank, " of a cluster of ",
-                                            warp.cluster.blocks.size(), "."));
+    for (int rank : Lanes{multicast_ ? warp.multicast_ranks(multicast_, lane) : lane_bit(own)}) {
       // With .cta_group::2, the block of each pair that is signalled has the parity of the one that was named.
       MBarrier& barrier = named.in_block(warp, paired_ ? (rank & ~1) | (signalled & 1) : rank, lane);
       Place target{&warp.cluster.blocks[rank].shared, base.offset};

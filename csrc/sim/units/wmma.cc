@@ -105,7 +105,7 @@ void decode_multiply(Decoder& d) {
       for (int j = 0; j < a.columns; ++j)
         sums[i] = std::fma(left[i / out.columns * a.columns + j], right[j * out.columns + i % out.columns], sums[i]);
       u64 bits = is_real(out.type) ? real_bits(sums[i], out.type)
-                                   : s64(saturate ? std::clamp<double>(sums[i], INT32_MIN, INT32_MAX) : sums[i]);
+                                   : (saturate ? saturate_s32(s64(sums[i])) : s64(sums[i]));
       std::memcpy(matrix + i * bytes_of(out.type), &bits, bytes_of(out.type));
     }
     out.write(warp, matrix);
