@@ -2,8 +2,8 @@
 find_package(Threads REQUIRED)
 
 # A file of instructions registers its own opcodes, so adding the file is all it takes.
-file(GLOB sim_sources CONFIGURE_DEPENDS ptx/*.cc exec/*.cc instructions/*.cc units/*.cc check/*.cc)
-add_library(mgpu_sim SHARED ${sim_sources} launcher.cc api.cc xla_handler.cc)
+file(GLOB sim_sources CONFIGURE_DEPENDS base.cc ptx/*.cc exec/*.cc instructions/*.cc units/*.cc check/*.cc)
+add_library(mgpu_sim SHARED ${sim_sources} api.cc interrupt.cc policy.cc program_cache.cc xla_handler.cc)
 # Registers are viewed at several widths, and a contracted multiply-add would round differently from the GPU.
 set(sim_options -fno-strict-aliasing -ffp-contract=off -fno-math-errno)
 target_compile_options(mgpu_sim PRIVATE -O2 ${sim_options})

@@ -1,6 +1,8 @@
 // The C interface that mgpu/sim/native.py calls.
 #include "call/export.h"
-#include "sim/launcher.h"
+#include "sim/interrupt.h"
+#include "sim/policy.h"
+#include "sim/program_cache.h"
 #include "sim/units/tensor_map.h"
 
 namespace sim {

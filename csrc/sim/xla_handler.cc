@@ -2,7 +2,9 @@
 #include "call/export.h"
 #include "call/host.h"
 #include "call/xla.h"
-#include "sim/launcher.h"
+#include "sim/interrupt.h"
+#include "sim/policy.h"
+#include "sim/program_cache.h"
 #include "sim/units/tensor_map.h"
 
 namespace sim {

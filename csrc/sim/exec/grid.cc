@@ -12,19 +12,6 @@ constexpr u32 kMaxBlockThreads = 1024, kMaxClusterBlocks = 16;
 // How often sleeping polls are woken in vain, summed over clusters, before they count as stuck for good.
 constexpr u64 kFutileWakeups = 1 << 14;
 
-struct Device {
-  int architecture;
-  u32 multiprocessors, shared_bytes, resident_threads = 2048, resident_blocks = 32;
-};
-
-Device device_for(int architecture) {
-  constexpr Device kDevices[] = {{120, 170, 99 << 10, 1536, 24}, {100, 148, 227 << 10},        {90, 132, 227 << 10},
-                                 {89, 142, 99 << 10, 1536, 24},  {86, 84, 99 << 10, 1536, 16}, {80, 108, 163 << 10},
-                                 {75, 72, 64 << 10, 1024, 16},   {0, 108, 163 << 10}};
-  return *std::ranges::find_if(kDevices,
-                               [&](const Device& device) { return std::max(architecture, 0) >= device.architecture; });
-}
-
 Dim3 dim3_of(const std::vector<u64>& values) {
   auto at = [&](size_t i) { return i < values.size() ? u32(values[i]) : 1; };
   return {at(0), at(1), at(2)};
@@ -48,8 +35,7 @@ struct DefaultFloatEnvironment {
 }  // namespace
 
 Grid::Grid(const Program& program, const Shape& requested, const Options& options)
-    : program(program), shape(requested), options(options),
-      multiprocessors(device_for(program.architecture).multiprocessors) {
+    : program(program), shape(requested), options(options), device(device_for(program.architecture)) {
   if (auto fixed = program.directives.find(".reqnctapercluster");
       fixed != program.directives.end() && shape.cluster.count() == 1)
     shape.cluster = dim3_of(fixed->second);
@@ -92,8 +78,8 @@ void Grid::validate() const {
   require(block.count() <= program.directive(".maxntid").value_or(kMaxBlockThreads),
           cat("a block of ", block.count(), " threads exceeds the kernel's .maxntid"));
   u64 shared = u64{program.dynamic_shared_start} - kSharedStart + dynamic_bytes;
-  u32 limit = device_for(program.architecture).shared_bytes;
-  require(shared <= limit, cat("the kernel needs ", shared, " bytes of shared memory; the limit is ", limit));
+  require(shared <= device.shared_bytes,
+          cat("the kernel needs ", shared, " bytes of shared memory; the limit is ", device.shared_bytes));
 }
 
 u64 Grid::add_buffer(std::string name, void* data, u64 bytes, bool writable, bool defined) {
@@ -134,7 +120,7 @@ Dim3 Grid::first_block_of(u64 cluster) const {
 
 // Clusters before a failed one run on, so that the same failure is reported whatever the threads' timing.
 void Grid::stop_if_asked(u64 cluster) const {
-  if (cluster > failed_cluster_ || (options.interrupt && *options.interrupt)) throw Interrupted{};
+  if (cluster > failed_cluster_ || (interrupt_ && *interrupt_)) throw Interrupted{};
 }
 
 void Grid::record_failure(u64 cluster, std::exception_ptr failure) {
@@ -147,12 +133,11 @@ void Grid::record_failure(u64 cluster, std::exception_ptr failure) {
 // Registers are left out, because only ptxas knows how many a kernel takes.
 u64 Grid::resident_clusters() const {
   u64 shared = program.dynamic_shared_start + shape.dynamic_shared_bytes;
-  Device device = device_for(program.architecture);
   u64 unused = program.architecture == 75 ? kSharedStart : 0;  // Turing's driver keeps none for itself.
   u64 by_memory = (device.shared_bytes + kSharedStart - unused) / std::max<u64>(shared - unused, 1);
   u64 by_threads = device.resident_threads / round_up(shape.block.count(), kLanes);
   u64 blocks = std::min({u64{device.resident_blocks}, by_threads, by_memory});
-  return multiprocessors * blocks / shape.cluster.count();
+  return device.multiprocessors * blocks / shape.cluster.count();
 }
 
 // Runs clusters until none are left. Another joins the resident ones only when those cannot finish by themselves.
@@ -185,7 +170,8 @@ void Grid::work(u64 capacity) {
   }
 }
 
-void Grid::run() {
+void Grid::run(const std::atomic<bool>* interrupt) {
+  interrupt_ = interrupt;
   // Blocks that communicate share one thread, which keeps atomics and their checking reproducible.
   u64 threads = program.communicates ? 1 : std::min<u64>(shape.clusters(), available_cores());
   u64 capacity = program.communicates ? resident_clusters() : 1;

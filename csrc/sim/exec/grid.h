@@ -1,6 +1,7 @@
 // One launch: its buffers, its options, and the scheduling of its clusters.
 #pragma once
 
+#include "sim/exec/device.h"
 #include "sim/exec/observer.h"
 #include "sim/exec/report.h"
 
@@ -20,7 +21,6 @@ struct Options {
   // Seed 0 runs warps in turn and finishes asynchronous work as late as possible. Others draw both at random.
   u64 seed = 0;
   u64 step_limit = u64{1} << 30;  // Warp instructions of one cluster.
-  const std::atomic<bool>* interrupt = nullptr;
   bool starts_early = false;  // A programmatic dependent launch: the previous kernel counts as running until awaited.
 };
 
@@ -40,8 +40,8 @@ class Grid {
   // Returns the buffer's simulated address. Unless `defined`, its contents are poisoned.
   u64 add_buffer(std::string name, void* data, u64 bytes, bool writable, bool defined);
   void set_parameter(size_t index, const void* data, size_t bytes);
-  // Faults end up in `report`. Throws Interrupted.
-  void run();
+  // Faults end up in `report`. Throws Interrupted once `interrupt` is set.
+  void run(const std::atomic<bool>* interrupt = nullptr);
 
   // Takes the next cluster that has not started, which will then never start by itself.
   std::optional<u64> claim_cluster();
@@ -53,7 +53,7 @@ class Grid {
   const Program& program;
   Shape shape;
   const Options options;
-  u32 multiprocessors = 0;
+  const Device& device;
   std::deque<Memory> buffers;
   Memory parameters, constants;
   Report report;
@@ -67,6 +67,7 @@ class Grid {
   void record_failure(u64 cluster, std::exception_ptr failure);
 
   std::atomic<u64> next_cluster_ = 0, claimed_from_queue_ = 0;
+  const std::atomic<bool>* interrupt_ = nullptr;
   std::mutex mutex_;
   std::atomic<u64> failed_cluster_ = ~u64{0};
   std::exception_ptr failure_;

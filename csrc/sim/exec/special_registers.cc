@@ -6,6 +6,7 @@ namespace sim {
 namespace {
 
 const Shape& shape(const Warp& warp) { return warp.cluster.grid.shape; }
+u32 multiprocessors(const Warp& warp) { return warp.cluster.grid.device.multiprocessors; }
 
 #define SCALAR(name, bits, value)                                                                  \
   {                                                                                                \
@@ -31,8 +32,8 @@ constexpr std::pair<std::string_view, SpecialRegisterInfo> kRegisters[] = {
     SCALAR("%laneid", 32, lane),
     SCALAR("%warpid", 32, w.index),
     SCALAR("%nwarpid", 32, 64),
-    SCALAR("%smid", 32, (w.cluster.index * shape(w).cluster.count() + w.block.rank) % w.cluster.grid.multiprocessors),
-    SCALAR("%nsmid", 32, w.cluster.grid.multiprocessors),
+    SCALAR("%smid", 32, (w.cluster.index * shape(w).cluster.count() + w.block.rank) % multiprocessors(w)),
+    SCALAR("%nsmid", 32, multiprocessors(w)),
     SCALAR("%gridid", 64, 1),
     SCALAR("%lanemask_eq", 32, lane_bit(lane)),
     SCALAR("%lanemask_lt", 32, low_bits(lane)),

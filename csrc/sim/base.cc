@@ -1,7 +1,6 @@
-// Builds messages.
-#include <charconv>
-
 #include "sim/base.h"
+
+#include <charconv>
 
 namespace sim {
 
