@@ -67,6 +67,17 @@ struct Place {
   }
 };
 
+// Words of 1, 2, 4 or 8 bytes. Of a larger `size`, the first 8.
+inline u64 read_word(const u8* bytes, int size) {
+  auto as = [&](auto word) -> u64 { return std::memcpy(&word, bytes, sizeof word), word; };
+  return size == 4 ? as(u32{}) : size == 2 ? as(u16{}) : size == 1 ? as(u8{}) : as(u64{});
+}
+
+inline void write_word(u8* bytes, int size, u64 value) {
+  auto as = [&](auto word) { std::memcpy(bytes, &word, sizeof word); };
+  size == 4 ? as(u32(value)) : size == 2 ? as(u16(value)) : size == 1 ? as(u8(value)) : as(value);
+}
+
 // Copies bytes together with their definedness.
 inline void copy_bytes(Place to, Place from, u64 bytes) {
   std::memmove(to.data(), from.data(), bytes);

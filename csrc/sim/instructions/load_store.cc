@@ -1,6 +1,7 @@
-// Loads, stores, atomics and fences (PTX ISA 9.7.9.8-18 and 9.7.13.4-6).
+// Loads, stores and atomics (PTX ISA 9.7.9.8-14 and 9.7.13.5-6).
 #include "sim/exec/linker.h"
 #include "sim/instructions/memory_values.h"
+#include "sim/instructions/reduction.h"
 
 namespace sim {
 namespace {
@@ -129,44 +130,6 @@ void decode_atomic(Decoder& d) {
   });
 }
 
-void decode_fence(Decoder& d) {
-  d.ignore({"mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"});
-  d.flag("gl");
-  Ordering ordering = d.ordering({true, true, Scope::gpu});
-  d.run([=](Warp& warp, Mask) {
-    if (warp.observer) warp.observer->fence(warp, ordering.scope, ordering.acquire, ordering.release);
-  });
-}
-
-void decode_proxy_fence(Decoder& d) {
-  bool asynchronous = d.required_choice({"async", "async::generic", "alias", "tensormap::generic"}) < 2;
-  Space space = d.flag_with_prefix("sync_restrict::") ? Space::shared : d.space();
-  d.ordering();
-  if (d.operand_count()) d.address(0, Space::generic), d.immediate(1);
-  d.run([=](Warp& warp, Mask) {
-    if (asynchronous && warp.observer) warp.observer->proxy_fence(warp, space);
-  });
-}
-
-// Hints to the caches change no value, and a bad address in one does not fault.
-void decode_hint(Decoder& d) {
-  d.ignore({"L1", "L2", "tensormap"});
-  d.ignore_cache_hints();
-  d.address(0, d.space());
-  if (d.operand_count() > 1) d.source(1, Type::u32);
-  d.run([](Warp&, Mask) {});
-}
-
-void decode_create_policy(Decoder& d) {
-  d.ignore({"fractional", "range", "cvt", "L2", "global"});
-  d.ignore_cache_hints();
-  Operand out = d.dest(0, d.type({Type::b64}));
-  d.term(d.operand_count() - 1);
-  d.run([=](Warp& warp, Mask lanes) {
-    for (int lane : Lanes{lanes}) warp.set(out, lane, 0);
-  });
-}
-
 void decode_bulk_zero(Decoder& d) {
   d.flag("weak");
   Address address = d.address(0, d.space());
@@ -190,16 +153,6 @@ const Opcodes kOpcodes = {
     {"st.bulk", decode_bulk_zero},
     {"atom", decode_atomic},
     {"red", decode_atomic},
-    {"fence", decode_fence},
-    {"membar", decode_fence},
-    {"fence.proxy", decode_proxy_fence},
-    {"membar.proxy", decode_proxy_fence},
-    {"prefetch", decode_hint},
-    {"prefetchu", decode_hint},
-    {"applypriority", decode_hint},
-    {"discard", decode_hint},
-    {"cp.async.bulk.prefetch", decode_hint},
-    {"createpolicy", decode_create_policy},
 };
 
 }  // namespace

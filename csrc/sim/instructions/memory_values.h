@@ -1,4 +1,4 @@
-// What loads, stores and atomics share: moving a lane's registers to and from bytes, and atomic arithmetic.
+// What loads, stores and atomics share: moving a lane's registers to and from bytes.
 #pragma once
 
 #include "sim/exec/decoder.h"
@@ -26,18 +26,5 @@ Values decode_stored_values(Decoder& d, size_t index);
 
 // For strong reads: lanes that read the same values at the same places as last time are polling.
 void note_strong_read(Warp& warp, Mask lanes, const Place* places, u32 bytes);
-
-struct Reduction {
-  enum Op { add, min, max, inc, dec, bit_and, bit_or, bit_xor, exchange, compare_and_swap };
-  Op op;
-  Type type;
-
-  static Op decode_op(Decoder& d) {
-    d.flag("noftz");
-    return Op(d.required_choice({"add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"}));
-  }
-  // Combines `bytes` of elements into memory. For compare_and_swap, `operand` is the new value.
-  void apply(Place place, const u8* operand, u64 bytes, const u8* expected = nullptr) const;
-};
 
 }  // namespace sim

@@ -1,7 +1,5 @@
 #include "sim/units/mbarrier.h"
 
-#include "sim/instructions/memory_values.h"
-
 namespace sim {
 namespace {
 
@@ -130,31 +128,6 @@ void decode_pending_count(Decoder& d) {
   });
 }
 
-// st.async and red.async (PTX ISA 9.7.9.12 and 9.7.13.7).
-void decode_remote_store(Decoder& d) {
-  Reduction::Op op = d.name() == "red.async" ? Reduction::decode_op(d) : Reduction::exchange;
-  d.ordering();
-  d.flag("mbarrier::complete_tx::bytes");
-  Space space = d.space();
-  Values values = decode_stored_values(d, 1);
-  Address address = d.address(0, space), signal = d.address(2, space);
-  d.run([=, bytes = values.bytes()](Warp& warp, Mask lanes) {
-    Place places[kLanes];
-    for (int lane : Lanes{lanes}) {
-      Place place = places[lane] = warp.resolve(address, lane, bytes, bytes, true);
-      MBarrier& barrier = MBarrier::at(warp, signal, lane);
-      Access access = barrier.transfer(op == Reduction::exchange ? Access::write : Access::update, false);
-      if (access.kind == Access::update) access.scope = Scope::cluster;
-      warp.observe(lane_bit(lane), access, place, bytes);
-      std::array<u8, kMaxAccessBytes> data;
-      values.to_bytes(warp, lane, data.data());
-      barrier.post_transfer(warp, bytes,
-                            [=, type = values.type] { Reduction{op, type}.apply(place, data.data(), bytes); });
-    }
-    values.mark_stored(warp, lanes, places);
-  });
-}
-
 const Opcodes kOpcodes = {
     {"mbarrier.init", decode_init},
     {"mbarrier.inval", decode_invalidate},
@@ -165,8 +138,6 @@ const Opcodes kOpcodes = {
     {"mbarrier.test_wait", decode_wait},
     {"mbarrier.try_wait", decode_wait},
     {"mbarrier.pending_count", decode_pending_count},
-    {"st.async", decode_remote_store},
-    {"red.async", decode_remote_store},
 };
 
 }  // namespace
@@ -224,8 +195,7 @@ void MBarrier::arrive(Warp& warp, u64 count) {
   if (awaited_phase != phase)
     warp.hazard(Kind::barrier_misuse, last_arrival, [&] {
       return cat(warp.opcode(), " arrives in phase ", phase - first_phase, " of ", name(),
-                 ", but nobody has waited for the phase "
-                 "before, which ",
+                 ", but nobody has waited for the phase before, which ",
                  warp.cite(*last_arrival), " completed. Check the arrival count, and wait for each phase.");
     });
   pending -= count;

@@ -1,11 +1,12 @@
-// Blackwell's tensor memory (PTX ISA 9.7.16.1), and the blocks that an instruction acts on (9.7.16.5).
+// Blackwell's tensor memory (PTX ISA 9.7.16.1).
 #pragma once
 
+#include "sim/units/tcgen05_operands.h"
 #include "sim/units/tcgen05_order.h"
 
 namespace sim {
 
-constexpr u32 kTensorColumns = 512, kAllocationUnit = 32;
+constexpr u32 kAllocationUnit = 32;  // In columns.
 
 struct TensorAddress {
   u32 lane = 0, column = 0;
@@ -45,22 +46,5 @@ class TensorMemory {
   std::array<const Instruction*, kTensorColumns / kAllocationUnit> owners_{};
   TensorHistory history_;
 };
-
-// The .cta_group of an instruction.
-class BlockGroup {
- public:
-  explicit BlockGroup(Decoder& d);
-  // The warp's block, or its pair with the even block first. Faults if the peer is missing or has exited.
-  std::vector<Block*> blocks(Warp& warp) const;
-  void check(Warp& warp) const;  // That the kernel keeps to one group size, and that there is a peer if need be.
-
-  int size;
-};
-
-void require_tcgen05(Decoder& d);
-// Faults unless a descriptor has the fixed bits and a swizzling mode of PTX ISA 9.7.16.4.1.
-u64 checked_matrix_descriptor(Warp& warp, u64 descriptor);
-// The value that all 32 lanes of the warp must give an aligned instruction.
-u32 warp_wide_value(Warp& warp, Mask lanes, Operand operand);
 
 }  // namespace sim

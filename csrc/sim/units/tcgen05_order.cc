@@ -1,9 +1,11 @@
-// Also the instructions that order the work: waits, fences and commits (PTX ISA 9.7.16.8.5, 9.7.16.11 and 9.7.16.12).
+// The waits, fences and commits that order tcgen05 work (PTX ISA 9.7.16.8.5, 9.7.16.11 and 9.7.16.12).
 //
 // The ISA's patterns put a tcgen05.fence on both sides of a synchronization, and a kernel that has any such fence is
 // held to them. Triton and CUTLASS emit none: there, finished work passes between threads by release and acquire.
+#include "sim/units/tcgen05_order.h"
+
 #include "sim/units/mbarrier.h"
-#include "sim/units/tcgen05_memory.h"
+#include "sim/units/tcgen05_operands.h"
 
 namespace sim {
 namespace {

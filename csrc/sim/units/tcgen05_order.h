@@ -7,7 +7,7 @@
 
 namespace sim {
 
-constexpr u32 kTensorLanes = 128;
+constexpr u32 kTensorLanes = 128, kTensorColumns = 512;
 using TensorLanes = std::bitset<kTensorLanes>;
 
 inline TensorLanes lane_range(u32 first, u32 count) { return ~TensorLanes() >> (kTensorLanes - count) << first; }

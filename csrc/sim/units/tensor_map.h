@@ -1,8 +1,8 @@
-// Tensor maps, and the bytes that a tensor copy touches (PTX ISA 5.5; the driver's cuTensorMapEncode*).
+// Tensor maps (PTX ISA 5.5; the driver's cuTensorMapEncode*).
 #pragma once
 
 #include "call/launch.h"
-#include "sim/exec/cluster.h"
+#include "sim/ptx/types.h"
 
 namespace sim {
 
@@ -28,6 +28,9 @@ struct TensorMap {
   std::string problem() const;
   int element_bits() const;
   Type element_type() const;  // For reductions.
+  // These types spread each 16 elements over 16 bytes of shared memory.
+  bool is_padded() const { return type >= u8(TensorType::k16U4Align16B); }
+  u32 shared_bytes(u32 elements) const { return is_padded() ? elements : elements * element_bits() / 8; }
 };
 static_assert(sizeof(TensorMap) == 128);
 
@@ -35,21 +38,5 @@ static_assert(sizeof(TensorMap) == 128);
 constexpr u64 swizzled(u64 address, u32 span, u32 atom = 16) {
   return span > atom ? address ^ (address >> 7 & (span / atom - 1)) * atom : address;
 }
-
-// A stretch of one row of a box. `offset` counts from the start of the box in shared memory, before swizzling.
-struct BoxRun {
-  u32 offset, bytes;
-  u64 address;  // In global memory; 0 if out of bounds.
-};
-
-struct Box {
-  std::vector<BoxRun> runs;
-  u32 extent = 0;      // In shared memory.
-  u32 data_bytes = 0;  // What the mbarrier is told.
-};
-
-enum class BoxMode { tile, four_rows, im2col };
-// `offsets` are those of im2col. The map has no problem, and fits the mode and the number of coordinates.
-Box plan_box(const TensorMap& map, BoxMode mode, std::span<const s64> coordinates, std::span<const s64> offsets);
 
 }  // namespace sim

@@ -1,8 +1,8 @@
 // Bulk copies and reductions, plain and tensor (PTX ISA 9.7.9.25.4 and 9.7.9.25.5).
-#include "sim/instructions/memory_values.h"
 #include "sim/instructions/reals.h"
+#include "sim/instructions/reduction.h"
 #include "sim/units/mbarrier.h"
-#include "sim/units/tensor_map.h"
+#include "sim/units/tensor_box.h"
 
 namespace sim {
 namespace {
@@ -15,8 +15,7 @@ struct StoreWrites {
   GroupQueue queue{"Commit the store and wait for it with cp.async.bulk.wait_group, without .read, first."};
 };
 
-// A copy as contiguous stretches. The local side is shared memory; the far side has no memory where it is out of
-// bounds.
+// A contiguous part of a copy. The local side is shared memory; the far side has no memory if it is out of bounds.
 struct Stretch {
   u32 local, bytes;
   Place far;

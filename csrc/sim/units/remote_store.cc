@@ -1,0 +1,36 @@
+// st.async and red.async, which report their bytes to an mbarrier (PTX ISA 9.7.9.12 and 9.7.13.7).
+#include "sim/instructions/memory_values.h"
+#include "sim/instructions/reduction.h"
+#include "sim/units/mbarrier.h"
+
+namespace sim {
+namespace {
+
+void decode_remote_store(Decoder& d) {
+  Reduction::Op op = d.name() == "red.async" ? Reduction::decode_op(d) : Reduction::exchange;
+  d.ordering();
+  d.flag("mbarrier::complete_tx::bytes");
+  Space space = d.space();
+  Values values = decode_stored_values(d, 1);
+  Address address = d.address(0, space), signal = d.address(2, space);
+  d.run([=, bytes = values.bytes()](Warp& warp, Mask lanes) {
+    Place places[kLanes];
+    for (int lane : Lanes{lanes}) {
+      Place place = places[lane] = warp.resolve(address, lane, bytes, bytes, true);
+      MBarrier& barrier = MBarrier::at(warp, signal, lane);
+      Access access = barrier.transfer(op == Reduction::exchange ? Access::write : Access::update, false);
+      if (access.kind == Access::update) access.scope = Scope::cluster;
+      warp.observe(lane_bit(lane), access, place, bytes);
+      std::array<u8, kMaxAccessBytes> data;
+      values.to_bytes(warp, lane, data.data());
+      barrier.post_transfer(warp, bytes,
+                            [=, type = values.type] { Reduction{op, type}.apply(place, data.data(), bytes); });
+    }
+    values.mark_stored(warp, lanes, places);
+  });
+}
+
+const Opcodes kOpcodes = {{"st.async", decode_remote_store}, {"red.async", decode_remote_store}};
+
+}  // namespace
+}  // namespace sim
