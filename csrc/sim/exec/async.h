@@ -18,7 +18,7 @@ class GroupQueue {
   void wait(Warp& warp, Mask lanes, u64 pending);
   // Finishes operations up to `tick`, committed or not, without the warp's knowledge.
   void finish_through(Warp& warp, u32 tick, Mask lanes = kAllLanes);
-  bool finish_oldest(Warp& warp);  // False if nothing was left to finish.
+  bool finish_oldest(Warp& warp);                  // False if nothing was left to finish.
   u32 last_tick_due(int lane, u64 pending) const;  // The last that such a wait would cover, or 0.
   // Stops tracking operations up to `tick`: something else, such as an mbarrier, has observed them.
   void forget_through(u32 tick, Mask lanes);

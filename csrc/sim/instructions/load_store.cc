@@ -147,12 +147,8 @@ void decode_bulk_zero(Decoder& d) {
 }
 
 const Opcodes kOpcodes = {
-    {"ld", decode_load},
-    {"ldu", decode_load},
-    {"st", decode_store},
-    {"st.bulk", decode_bulk_zero},
-    {"atom", decode_atomic},
-    {"red", decode_atomic},
+    {"ld", decode_load},           {"ldu", decode_load},    {"st", decode_store},
+    {"st.bulk", decode_bulk_zero}, {"atom", decode_atomic}, {"red", decode_atomic},
 };
 
 }  // namespace

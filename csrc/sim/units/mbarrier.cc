@@ -195,8 +195,8 @@ void MBarrier::arrive(Warp& warp, u64 count) {
   if (awaited_phase != phase)
     warp.hazard(Kind::barrier_misuse, last_arrival, [&] {
       return cat(warp.opcode(), " arrives in phase ", phase - first_phase, " of ", name(),
-                 ", but nobody has waited for the phase before, which ",
-                 warp.cite(*last_arrival), " completed. Check the arrival count, and wait for each phase.");
+                 ", but nobody has waited for the phase before, which ", warp.cite(*last_arrival),
+                 " completed. Check the arrival count, and wait for each phase.");
     });
   pending -= count;
   last_arrival = warp.instruction;

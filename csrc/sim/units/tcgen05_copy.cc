@@ -58,8 +58,9 @@ void decode_copy(Decoder& d) {
     for (int lane : Lanes{lanes}) {
       TensorAddress to(warp.address_of(address, lane));
       if (to.lane > (four_rows ? 31 : 0))
-        warp.fault(Kind::tmem_misuse, cat(warp.opcode(), " starts at lane ", to.lane,
-                                          " and runs past the 128 lanes of tensor memory. Clear the upper half of the address."));
+        warp.fault(Kind::tmem_misuse,
+                   cat(warp.opcode(), " starts at lane ", to.lane,
+                       " and runs past the 128 lanes of tensor memory. Clear the upper half of the address."));
       SharedOperand source(warp, checked_matrix_descriptor(warp, warp.get(descriptor, lane)), format, 0, shape.rows,
                            false, shape.chunks_per_row * kChunkBytes);
       TensorPipeline& pipeline = TensorPipeline::of(warp, lane);

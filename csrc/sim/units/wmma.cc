@@ -104,8 +104,8 @@ void decode_multiply(Decoder& d) {
     for (int i = 0; i < out.rows * out.columns; ++i) {
       for (int j = 0; j < a.columns; ++j)
         sums[i] = std::fma(left[i / out.columns * a.columns + j], right[j * out.columns + i % out.columns], sums[i]);
-      u64 bits = is_real(out.type) ? real_bits(sums[i], out.type)
-                                   : (saturate ? saturate_s32(s64(sums[i])) : s64(sums[i]));
+      u64 bits =
+          is_real(out.type) ? real_bits(sums[i], out.type) : (saturate ? saturate_s32(s64(sums[i])) : s64(sums[i]));
       std::memcpy(matrix + i * bytes_of(out.type), &bits, bytes_of(out.type));
     }
     out.write(warp, matrix);
