@@ -1,7 +1,8 @@
 """Runs a JAX function's kernels under the checker."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +11,22 @@ from mgpu.sim import native
 from mgpu.sim.report import Report, gather
 
 _recording = threading.Lock()  # XLA launches kernels from its own threads, so recording is process-wide.
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def _only_recording() -> Iterator[None]:
+    if getattr(_this_thread, "is_recording", False):
+        raise RuntimeError(
+            "mgpu.sim.check was called from a function that is itself being checked. Call the inner function directly:"
+            " the outer check covers its kernels."
+        )
+    with _recording:
+        _this_thread.is_recording = True
+        try:
+            yield
+        finally:
+            _this_thread.is_recording = False
 
 
 def _record(fn: Callable[..., Any], args: tuple[Any, ...], options: native.Options) -> tuple[Any, list[dict[str, Any]]]:
@@ -22,7 +39,7 @@ def _record(fn: Callable[..., Any], args: tuple[Any, ...], options: native.Optio
 
     args = jax.block_until_ready(jax.tree.map(own_copy, args))
     outputs, failure = None, None
-    with _recording, jax.default_device(cpu):
+    with _only_recording(), jax.default_device(cpu):
         try:
             native.begin_recording(options)
             try:

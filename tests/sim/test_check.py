@@ -60,6 +60,13 @@ def test_check_reports_a_fault_and_passes_on_other_errors():
         mgpu.sim.check(launch(gather), X[:5])
 
 
+def test_a_check_inside_a_check_is_refused():
+    kernel = launch(gather)
+    with pytest.raises(RuntimeError, match="itself being checked"):
+        mgpu.sim.check(lambda x: mgpu.sim.check(kernel, x), X)
+    assert mgpu.sim.check(kernel, X).launches == 1
+
+
 @pytest.mark.parametrize("mode", ["warn", "off"])
 def test_a_fault_raises_and_the_process_lives_on(mode, monkeypatch):
     monkeypatch.setenv("MGPU_CHECK", mode)
