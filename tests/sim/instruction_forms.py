@@ -4,9 +4,21 @@ import dataclasses
 import itertools
 import re
 
+import ml_dtypes
 import numpy as np
-from launches import DTYPES, Launch, kernel
+from launches import Launch
+from ptx_text import kernel
 
+DTYPES = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "tf32": np.float32,
+    "f32": np.float32,
+    "f64": np.float64,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "s32": np.int32,
+}
 COUNT = 1024
 ROUNDINGS = "rn|rz|rm|rp"
 INTEGERS = "u16|s16|u32|s32|u64|s64"

@@ -3,67 +3,11 @@
 import ctypes
 import dataclasses
 import functools
-import math
-import pathlib
-import shutil
-import subprocess
-import tempfile
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from mgpu.sim import TensorMap, run_ptx
-
-DTYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "tf32": np.float32,
-    "f32": np.float32,
-    "f64": np.float64,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "s32": np.int32,
-}
-HEADER = ".version 8.7\n.target sm_90a\n.address_size 64\n"
-REGISTERS = ".reg .pred %p<8>; .reg .b16 %h<8>; .reg .b32 %r<300>; .reg .b64 %d<32>;"
-
-
-def kernel(body, parameters="out"):
-    """A module with the kernel `main`. %tid.x is in `t`, and each named pointer in a register of its name."""
-    names = parameters.split()
-    declared = ", ".join(f".param .b64 {name}_" for name in names)
-    loads = " ".join(f".reg .b64 {name}; ld.param.b64 {name}, [{name}_];" for name in names)
-    start = f".extern .shared .align 1024 .b8 smem[]; .entry main({declared}) {{ {REGISTERS} {loads}"
-    return f"{HEADER}{start} .reg .b32 t; mov.u32 t, %tid.x;\n{body}\n}}\n"
-
-
-@functools.cache
-def nvcc(name, target="sm_90a", *flags):
-    if not shutil.which("nvcc"):
-        pytest.skip("needs nvcc")
-    with tempfile.TemporaryDirectory() as folder:
-        source, output = pathlib.Path(__file__).parent / "cuda" / name, pathlib.Path(folder, "out.ptx")
-        command = ["nvcc", "-std=c++17", f"-arch={target}", "-ptx", "-lineinfo", *flags, "-o", output, source]
-        subprocess.run(command, check=True)
-        return output.read_text()
-
-
-def triton_launch(name, args, grid, capability=90, warps=4, **constants):
-    triton = pytest.importorskip("triton")
-    import triton_kernels
-
-    function = getattr(triton_kernels, name)
-    names = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float8_e4m3fn": "fp8e4nv"}
-    names |= {"int8": "i8", "int32": "i32", "uint8": "u8", "float8_e5m2": "fp8e5"}
-    types = [("*" if arg.ndim else "") + names[arg.dtype.name] for arg in args] + ["constexpr"] * len(constants)
-    aligned = {(i,): [["tt.divisibility", 16]] for i, arg in enumerate(args) if arg.ndim}
-    source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, types, strict=True)), constants, aligned)
-    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    compiled = triton.compile(source, target, {"num_warps": warps})
-    scratch = np.zeros(compiled.metadata.global_scratch_size * math.prod(grid) + 1, np.uint8)
-    block = (32 * compiled.metadata.num_warps,)  # Warp specialization adds some.
-    return Launch(compiled.asm["ptx"], [*args, scratch, None], name, grid, block, compiled.metadata.shared)
 
 
 @dataclasses.dataclass

@@ -1,6 +1,6 @@
 """Pieces of PTX for small Blackwell kernels of 128 threads."""
 
-from launches import HEADER, kernel
+from ptx_text import CLUSTER_SYNC, HEADER, kernel, vector, wait_on
 
 # `lanes` is the address of column 0 in this warp's lanes, where a block's first allocation starts. `tile` describes
 # rows of 32 bytes at `smem`, as 8 x 16-byte matrices that lie 128 bytes apart along k and 256 along the rows.
@@ -11,9 +11,9 @@ mov.u64 tile, smem; and.b64 tile, tile, 0x3FFFF; shr.u64 tile, tile, 4; or.b64 t
 """
 SHARED_BYTES = 16384 + 64
 BARRIER, SECOND_BARRIER, RESULT = (f"[smem + {16384 + offset}]" for offset in (0, 8, 16))
-CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 BEFORE, AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"
 WAIT_LOAD, WAIT_STORE = "tcgen05.wait::ld.sync.aligned;", "tcgen05.wait::st.sync.aligned;"
+WAIT_COMMIT, WAIT_FETCH = wait_on(BARRIER), wait_on(SECOND_BARRIER)
 
 
 def module(body, parameters="out"):
@@ -33,33 +33,26 @@ def with_tensor_memory(body, group=1):
     return f"{allocate(64, group)} {barriers} {CLUSTER_SYNC}\n{body}\n{CLUSTER_SYNC} {release(64, group)}"
 
 
-def wait(barrier=BARRIER, order=""):
-    return f"{{ again: mbarrier.try_wait.parity{order}.shared.b64 %p0, {barrier}, 0; @!%p0 bra again; }}"
-
-
 def commit(guard="first", group=1):
     opcode = f"tcgen05.commit.cta_group::{group}.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64"
     return f"mov.b16 %h0, {2**group - 1}; @{guard} {opcode} {BARRIER}, %h0;"
 
 
-def fetch(size, barrier=SECOND_BARRIER):
+def fetch(size):
     """Starts to copy `in` to `smem`."""
     return (
-        f"@first mbarrier.arrive.expect_tx.shared.b64 _, {barrier}, {size}; "
-        f"@first cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [smem], [in], {size}, {barrier};"
+        f"@first mbarrier.arrive.expect_tx.shared.b64 _, {SECOND_BARRIER}, {size}; "
+        f"@first cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [smem], [in], "
+        f"{size}, {SECOND_BARRIER};"
     )
 
 
-def registers(count):
-    return "{" + ", ".join(f"%r{i}" for i in range(count)) + "}"
-
-
 def load(column=0, count=1):
-    return f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {registers(count)}, [lanes + {column}];"
+    return f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {vector(0, count)}, [lanes + {column}];"
 
 
 def store(column=0, count=1):
-    return f"tcgen05.st.sync.aligned.32x32b.x{count}.b32 [lanes + {column}], {registers(count)};"
+    return f"tcgen05.st.sync.aligned.32x32b.x{count}.b32 [lanes + {column}], {vector(0, count)};"
 
 
 def instruction_descriptor(m=128, n=16, a=0, b=0, d=1, more=0):

@@ -36,7 +36,6 @@ def test_instruction(form):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_unit(name):
     driver()
-    make, args, keywords = VARIANTS[name]
-    launch = make(*args, **keywords)
+    launch = VARIANTS[name]()
     for simulated, real in zip(launch.outputs(), launch.outputs_on_gpu(), strict=True):
         np.testing.assert_array_equal(simulated.view(np.uint8), real.view(np.uint8))

@@ -19,6 +19,11 @@ def side_of(diff, sign):
     return "\n".join(line[1:] for line in diff.splitlines() if line[0] in (" ", sign))
 
 
+def test_no_kernel_of_the_guide_is_missed():
+    assert [kind for _, kind, _, _ in SECTIONS] == re.findall(r"^### ([a-z-]+)$", GUIDE, re.M)
+    assert 0 < len(SECTIONS) == GUIDE.count("```python")
+
+
 @pytest.mark.parametrize("code, kind, message, diff", SECTIONS, ids=[section[1] for section in SECTIONS])
 def test_a_broken_kernel_and_its_fix(code, kind, message, diff):
     lines = {int(line) for line in re.findall(r"kernel.py:(\d+)", message)}

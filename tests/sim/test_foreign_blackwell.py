@@ -1,18 +1,17 @@
 """Blackwell kernels from Triton and CUTLASS are clean, and agree with NumPy."""
 
+import functools
 import importlib.metadata
 
 import ml_dtypes
 import numpy as np
 import pytest
-from launches import Launch, nvcc, triton_launch
+from foreign_compilers import nvcc, triton_launch
+from launches import Launch
+from matmul_runs import integers
 
 ELEMENTS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2, "e2m1": ml_dtypes.float4_e2m1fn}
-
-
-def small_integers(*shape, dtype=np.float32, seed=0):
-    """Every type holds them, and their products add up exactly in any order."""
-    return np.random.default_rng(seed).integers(-3, 4, shape).astype(np.float32).astype(dtype)
+small_integers = functools.partial(integers, dtype=np.float32)
 
 
 def result_of(launch, index, *instructions):

@@ -7,7 +7,8 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from launches import Launch, driver, nvcc, triton_launch
+from foreign_compilers import nvcc, triton_launch
+from launches import Launch, driver
 
 from mgpu.sim import TensorMap
 

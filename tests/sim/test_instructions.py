@@ -3,8 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from instruction_forms import FORMS, as_reals, expand, width_of
-from launches import DTYPES
+from instruction_forms import DTYPES, FORMS, as_reals, expand, width_of
 from unit_launches import VARIANTS
 
 ORACLES = {
@@ -77,5 +76,5 @@ def test_directed_rounding_gives_the_neighbour_on_that_side(direction, rounds_up
 
 
 def test_every_form_of_the_gpu_comparison_runs_clean():
-    launches = [form.launch() for form in FORMS] + [make(*args, **options) for make, args, options in VARIANTS.values()]
+    launches = [form.launch() for form in FORMS] + [make() for make in VARIANTS.values()]
     assert not [str(report) for launch in launches if (report := launch.simulate()).findings]

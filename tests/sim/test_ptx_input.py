@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 import pytest
-from launches import HEADER, Launch, kernel
+from launches import Launch
+from ptx_text import HEADER, kernel
 
 from mgpu.sim import TensorMap, run_ptx
 

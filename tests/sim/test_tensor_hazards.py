@@ -3,18 +3,17 @@
 Lines marked `// !` are those that the finding must name. `[[broken|repaired]]` tells the twins apart.
 """
 
-import re
-
 import numpy as np
 import pytest
 import tensor_memory_ptx as ptx
-from tensor_memory_ptx import AFTER, BEFORE, SECOND_BARRIER, WAIT_LOAD, WAIT_STORE, commit, load, store, wait
+from ptx_text import CLUSTER_SYNC, marked_lines, twin
+from tensor_memory_ptx import AFTER, BEFORE, WAIT_COMMIT, WAIT_FETCH, WAIT_LOAD, WAIT_STORE, commit, load, store
 from tensor_memory_ptx import instruction_descriptor as describe
 
 from mgpu.sim import run_ptx
 
-FETCHED = f"{ptx.fetch(4096)} {wait(SECOND_BARRIER)}"
-FINISH = f"{commit()} {wait()}"
+FETCHED = f"{ptx.fetch(4096)} {WAIT_FETCH}"
+FINISH = f"{commit()} {WAIT_COMMIT}"
 COPY = "@first tcgen05.cp.cta_group::1.128x256b [lanes + 32], tile;"
 SYNC, RELAXED_SYNC = "bar.sync 0;", "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
 PERMIT = "@low tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;"
@@ -31,7 +30,7 @@ USES = {
     "load-before-commit": ("in-flight", f"{FETCHED}\n{mma()} // !\n[[{commit()}|{FINISH}]]\n{load()} // !"),
     "another-threads-commit": (
         "in-flight",
-        f"{FETCHED} setp.eq.u32 %p1, t, [[1|0]];\n{mma()} // !\n{commit('%p1')} {wait()}\n{load()} // !",
+        f"{FETCHED} setp.eq.u32 %p1, t, [[1|0]];\n{mma()} // !\n{commit('%p1')} {WAIT_COMMIT}\n{load()} // !",
     ),
     "operand-overwritten": (
         "in-flight",
@@ -73,7 +72,7 @@ USES = {
     "pipelined-across-threads": (
         "missing-fence",
         f"{FETCHED} setp.eq.u32 %p1, t, 32;\n{COPY} // !\n[[|{BEFORE}]] {SYNC} {AFTER}\n{mma('%p1', '[32]')} // !\n"
-        f"{commit('%p1')} {wait()}",
+        f"{commit('%p1')} {WAIT_COMMIT}",
     ),
     "never-written": (
         "uninitialized",
@@ -108,30 +107,29 @@ CASES = {name: (kind, 1, ptx.with_tensor_memory(body)) for name, (kind, body) in
         "in-flight",
         2,
         ptx.with_tensor_memory(
-            f"{ISSUER}\n{ptx.fetch(4096)} // !\n{wait(SECOND_BARRIER)} [[|{ptx.CLUSTER_SYNC}]]\n"
-            f"@%p1 tcgen05.cp.cta_group::2.32x128b.warpx4 [32], tile; // !\n{commit('%p1', 2)} {wait()}",
+            f"{ISSUER}\n{ptx.fetch(4096)} // !\n{WAIT_FETCH} [[|{CLUSTER_SYNC}]]\n"
+            f"@%p1 tcgen05.cp.cta_group::2.32x128b.warpx4 [32], tile; // !\n{commit('%p1', 2)} {WAIT_COMMIT}",
             group=2,
         ),
     ),
 }
 
 
-def module(body, repaired):
-    return ptx.module(re.sub(r"\[\[(.*?)\|(.*?)\]\]", lambda twins: twins[1 + repaired], body), "out in")
+def module(body, broken):
+    return ptx.module(twin(body, broken), "out in")
 
 
-def run(body, blocks, repaired):
-    text = module(body, repaired)
+def run(body, blocks, broken):
+    text = module(body, broken)
     args = [np.zeros(1, "i"), np.zeros(4096, "B")]
     shape = {"grid": blocks, "cluster": blocks, "block": 128, "smem_bytes": ptx.SHARED_BYTES}
-    marked = {number for number, line in enumerate(text.splitlines(), 1) if "// !" in line}
-    return run_ptx(text, "main", args=args, schedules=4 if repaired else 1, **shape), marked
+    return run_ptx(text, "main", args=args, schedules=1 if broken else 4, **shape), marked_lines(text)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_broken_kernel_is_reported_and_its_twin_is_not(name):
     kind, blocks, body = CASES[name]
-    report, marked = run(body, blocks, repaired=False)
+    report, marked = run(body, blocks, broken=True)
     assert any(f.kind == kind and marked <= {line for _, line in f.locations} for f in report.findings), str(report)
-    report, _ = run(body, blocks, repaired=True)
+    report, _ = run(body, blocks, broken=False)
     assert not report.findings, str(report)

@@ -1,28 +1,30 @@
 """The forms of tcgen05 that Triton's and CUTLASS's kernels leave out, against NumPy."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
 import tensor_memory_ptx as ptx
+from matmul_runs import integers
+from ptx_text import vector, wait_on
 from tensor_memory_ptx import instruction_descriptor as describe
 
 from mgpu.sim import run_ptx
 
-rng = np.random.default_rng(0)
 ROW_OF_LANE = np.arange(128)
+small_integers = functools.partial(integers, dtype=np.float32)
 
 
 def simulate(body, cells=None, shared=None):
     """Fills 32 columns with `cells` and shared memory with `shared`, runs `body`, and returns those columns."""
     cells = np.zeros((128, 32), "I") if cells is None else cells.copy()
     shared = np.zeros(16, "B") if shared is None else shared
-    moves = range(0, 32, 4)
-    vectors = [f"{{%r{i}, %r{i + 1}, %r{i + 2}, %r{i + 3}}}" for i in moves]
-    reads = " ".join(f"ld.global.v4.b32 {vector}, [out + {4 * i}];" for i, vector in zip(moves, vectors, strict=True))
-    writes = " ".join(f"st.global.v4.b32 [out + {4 * i}], {vector};" for i, vector in zip(moves, vectors, strict=True))
+    reads = " ".join(f"ld.global.v4.b32 {vector(i, 4)}, [out + {4 * i}];" for i in range(0, 32, 4))
+    writes = " ".join(f"st.global.v4.b32 [out + {4 * i}], {vector(i, 4)};" for i in range(0, 32, 4))
     text = f"""mad.wide.u32 out, t, 128, out; {reads} {ptx.store(0, 32)} {ptx.WAIT_STORE}
-        {ptx.fetch(shared.nbytes)} {ptx.wait(ptx.SECOND_BARRIER)} bar.sync 0;
-        {body} {ptx.WAIT_LOAD} {ptx.WAIT_STORE} {ptx.commit()} {ptx.wait()} {ptx.load(0, 32)} {writes}"""
+        {ptx.fetch(shared.nbytes)} {ptx.WAIT_FETCH} bar.sync 0;
+        {body} {ptx.WAIT_LOAD} {ptx.WAIT_STORE} {ptx.commit()} {ptx.WAIT_COMMIT} {ptx.load(0, 32)} {writes}"""
     module = ptx.module(ptx.with_tensor_memory(text), "out in")
     report = run_ptx(module, "main", grid=1, block=128, args=[cells, shared], smem_bytes=ptx.SHARED_BYTES)
     assert not report.findings, str(report)
@@ -35,8 +37,12 @@ def tiled(matrix):
     return rows.reshape(-1, 8, rows.shape[1] // 16, 16).transpose(0, 2, 1, 3).ravel()
 
 
+def below(limit, *shape, dtype="B"):
+    return np.random.default_rng(shape).integers(0, limit, shape, dtype=dtype)
+
+
 def words(*shape):
-    return rng.integers(0, 2**32, shape, dtype="I")
+    return below(2**32, *shape, dtype="I")
 
 
 def test_halves_of_a_split_load_and_packing():
@@ -63,7 +69,7 @@ def test_a_store_unpacks():
     ],
 )
 def test_a_load_reduces(form, dtype, reduce):
-    values = rng.standard_normal((128, 32)).astype("f")
+    values = np.random.default_rng(0).standard_normal((128, 32)).astype("f")
     values[::3, 1] = np.nan
     body = f"tcgen05.ld.red.sync.aligned.32x32b.x4.{form} {{%r1, %r2, %r3, %r4}}, %r0, [lanes]; {ptx.store(31)}"
     np.testing.assert_array_equal(simulate(body, values.view(dtype))[:, 31], reduce(values.view(dtype)[:, :4]))
@@ -95,7 +101,7 @@ def padded(codes, bits):
 
 @pytest.mark.parametrize("source, bits, shift", [("b4x16_p64", 4, 2), ("b6x16_p32", 6, 0)])
 def test_a_copy_decompresses(source, bits, shift):
-    codes = rng.integers(0, 2**bits, (128, 32), dtype="B")
+    codes = below(2**bits, 128, 32)
     body = f"@first tcgen05.cp.cta_group::1.128x256b.b8x16.{source} [lanes], tile;"
     np.testing.assert_array_equal(simulate(body, shared=tiled(padded(codes, bits))).view("B")[:, :32], codes << shift)
 
@@ -115,12 +121,8 @@ def multiply(kind, descriptor, rest="yes", lane=0):
         @first tcgen05.mma.cta_group::1.kind::{kind} [lanes + {lane << 16}], tile, %d0, {descriptor}, {rest};"""
 
 
-def integers(*shape):
-    return rng.integers(-3, 4, shape).astype("f")
-
-
 def test_negation_input_scale_and_disabled_lanes():
-    a, b, cells = integers(128, 16), integers(16, 16), integers(128, 32)
+    a, b, cells = small_integers(128, 16), small_integers(16, 16), small_integers(128, 32)
     body = multiply("f16", describe(more=1 << 13), "{1, 0, 0, 0x80000000}, yes, 2")
     expected = cells.copy()
     expected[1:127, :16] = (cells[:, :16] / 4 - a @ b.T)[1:127]
@@ -128,14 +130,14 @@ def test_negation_input_scale_and_disabled_lanes():
 
 
 def test_64_rows_in_the_upper_half_of_each_warps_lanes():
-    a, b, expected = integers(128, 16), integers(16, 16), np.zeros((128, 32), "f")
+    a, b, expected = small_integers(128, 16), small_integers(16, 16), np.zeros((128, 32), "f")
     expected[ROW_OF_LANE & 16 > 0, :16] = a[:64] @ b.T
     result = simulate(multiply("f16", describe(m=64), "no", lane=16), shared=tiled(np.vstack([a, b]).astype("e")))
     np.testing.assert_array_equal(result.view("f"), expected)
 
 
 def test_six_bit_elements():
-    a, b = rng.integers(0, 64, (128, 32), dtype="B"), rng.integers(0, 64, (16, 32), dtype="B")
+    a, b = below(64, 128, 32), below(64, 16, 32)
     result = simulate(multiply("f8f6f4", describe(a=3, b=4), "no"), shared=tiled(padded(np.vstack([a, b]), 6)))
     expected = a.view(ml_dtypes.float6_e2m3fn).astype("f") @ b.view(ml_dtypes.float6_e3m2fn).astype("f").T
     np.testing.assert_array_equal(result.view("f")[:, :16], expected)
@@ -148,7 +150,7 @@ def test_integers_saturate_or_wrap(saturates, expected):
 
 
 def test_scales_that_cancel_do_not_overflow():
-    a, b, cells = integers(128, 32), integers(16, 32), np.zeros((128, 32), "I")
+    a, b, cells = small_integers(128, 32), small_integers(16, 32), np.zeros((128, 32), "I")
     cells[:, 16:20], cells[:, 20] = 254 << 8, 0xFF00FFFF
     descriptor = describe(d=2, more=1 << 23 | 1 << 29)  # Byte 1 of A's scales holds 2^127, and byte 2 of B's 2^-127.
     body = multiply("mxf8f6f4.block_scale", descriptor, "[lanes + 16], [lanes + 20], no")
@@ -157,9 +159,9 @@ def test_scales_that_cancel_do_not_overflow():
 
 
 def test_sparse_rows_skip_elements_of_b():
-    a, b, cells = integers(128, 32), integers(16, 64), np.zeros((128, 32), "I")
+    a, b, cells = small_integers(128, 32), small_integers(16, 64), np.zeros((128, 32), "I")
     b[:, 3::4] = np.inf
-    positions = np.array([(0, 1), (0, 2), (1, 2)])[rng.integers(0, 3, (128, 16))]
+    positions = np.array([(0, 1), (0, 2), (1, 2)])[below(3, 128, 16)]
     nibbles = positions @ [1, 4]
     cells[:, 16:18] = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).astype("B").view("I")
     descriptor = describe(a=1, b=1, more=4)
@@ -181,7 +183,7 @@ def test_every_cluster_runs_or_is_cancelled_once():
         mad.wide.u32 %d0, block, 8, out; red.global.add.u32 [%d0], 1;
         mbarrier.arrive.expect_tx.shared.b64 _, {ptx.BARRIER}, 16;
         clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 {ptx.RESULT}, {ptx.BARRIER};
-        {ptx.wait()} ld.shared.b128 response, {ptx.RESULT};
+        {wait_on(ptx.BARRIER)} ld.shared.b128 response, {ptx.RESULT};
         clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p1, response; @!%p1 ret;
         clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %r0, response;
         mad.wide.u32 %d0, %r0, 8, out; red.global.add.u32 [%d0 + 4], 1;"""

@@ -1,11 +1,13 @@
 """Launches of the matrix instructions, TMA and atomics, in every variant. Inputs are such that results are exact."""
 
+import functools
 import itertools
 
 import ml_dtypes
 import numpy as np
-from instruction_forms import patterns, width_of
-from launches import DTYPES, Launch, kernel
+from instruction_forms import DTYPES, patterns, width_of
+from launches import Launch
+from ptx_text import kernel, vector
 
 from mgpu.sim import TensorMap
 
@@ -16,10 +18,6 @@ def random_words(name, count, seed=0):
     if name not in DTYPES:
         return rng.integers(0, 2**32, count, np.uint32)
     return rng.integers(-3, 4, count * 4 // np.dtype(DTYPES[name]).itemsize).astype(DTYPES[name]).view(np.uint32)
-
-
-def group(first, count, bank="r"):
-    return "{" + ", ".join(f"%{bank}{first + i}" for i in range(count)) + "}"
 
 
 def per_thread(verb, pointer, first, count, bank="r"):
@@ -48,7 +46,7 @@ def mma(m, k, result, a, b, suffix=""):
     bits = {"s4": 4, "u4": 4, "b1": 1}.get(a) or np.dtype(DTYPES.get(a, "u1")).itemsize * 8
     counts = [m * k * bits, 8 * k * bits, m * 8 * np.dtype(DTYPES[result]).itemsize * 8]
     na, nb, nc = (count // 32 // word_bits for count in counts)
-    operands = [group(first, count, bank) for first, count in ((16, nc), (0, na), (8, nb), (16, nc))]
+    operands = [vector(first, count, bank) for first, count in ((16, nc), (0, na), (8, nb), (16, nc))]
     loads = [per_thread("ld", *where, bank) for where in (("a", 0, na), ("b", 8, nb), ("c", 16, nc))]
     body = f"""{" ".join(loads)}
       mma.sync.aligned.m{m}n8k{k}.row.col.{result}.{a}.{b}.{result}{suffix} {", ".join(operands)};
@@ -69,7 +67,7 @@ def wgmma(n, result, a, b, swizzle=128, in_registers=False, transposed=(0, 0), o
       mov.u32 %r210, smem; add.u32 %r210, %r210, {offset}; shr.u32 %r210, %r210, 4; cvt.u64.u32 %d0, %r210;
       or.b64 %d0, %d0, {fields:#x}; add.s64 %d1, %d0, {16384 >> 4}; wgmma.fence.sync.aligned;
       wgmma.mma_async.sync.aligned.m64n{n}k{k}.{result}.{a}.{b}{".and.popc" * (a == "b1")}
-        {group(0, count)}, {group(200, 4) if in_registers else "%d0"}, %d1, {", ".join(options)};
+        {vector(0, count)}, {vector(200, 4) if in_registers else "%d0"}, %d1, {", ".join(options)};
       wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; {per_thread("st", "c", 0, count)}"""
     tiles = np.concatenate([random_words(a, 4096, 1), random_words(b, 12288, 2)])
     args = [random_words(result, 128 * count), random_words(a, 512, 3), tiles]
@@ -80,9 +78,9 @@ def matrix_move(opcode, count, transposed):
     name = f"{opcode}.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
     address = "mov.u32 %r9, smem; xor.b32 %r8, t, 5; mad.lo.u32 %r9, %r8, 16, %r9;"
     if opcode == "ldmatrix":
-        action = f"{name} {group(0, count)}, [%r9]; {per_thread('st', 'out', 0, count)}"
+        action = f"{name} {vector(0, count)}, [%r9]; {per_thread('st', 'out', 0, count)}"
     else:
-        action = f"{per_thread('ld', 'out', 0, count)} {name} [%r9], {group(0, count)}; bar.sync 0;"
+        action = f"{per_thread('ld', 'out', 0, count)} {name} [%r9], {vector(0, count)}; bar.sync 0;"
         action += copy_shared("out", 512, False)
     body = copy_shared("in", 512, True) + address + action
     return Launch(kernel(body, "out in"), [random_words("b32", 128, seed) for seed in range(2)], smem_bytes=512)
@@ -157,11 +155,12 @@ def variants():
 ATOMICS = """add.u32 add.u64 min.s32 max.u32 min.s64 max.u64 inc.u32 dec.u32 and.b32 or.b64 xor.b32 exch.b64 cas.b16
 cas.b32 add.f32 add.f64 add.noftz.f16 add.noftz.f16x2 add.noftz.bf16 add.noftz.bf16x2"""
 
+
+def name_of(make, args, keywords):
+    return "-".join([make.__name__, *(getattr(a, "__name__", str(a)) for a in (*args, *keywords.items()))])
+
+
+# Each makes a launch.
 VARIANTS = {
-    "-".join([make.__name__, *(getattr(a, "__name__", str(a)) for a in (*args, *keywords.items()))]): (
-        make,
-        args,
-        keywords,
-    )
-    for make, args, keywords in variants()
+    name_of(make, args, keywords): functools.partial(make, *args, **keywords) for make, args, keywords in variants()
 }
