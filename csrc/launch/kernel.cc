@@ -129,7 +129,8 @@ void Kernel::Enqueue(std::span<void*> buffers, Context context, Stream stream) c
     parameters.push_back(&maps[i]);
   }
   // The cubin itself states the cluster's shape.
-  const LaunchAttribute mode{launch.is_cooperative ? kLaunchCooperative : kLaunchProgrammaticStreamSerialization, 1, {}};
+  const int mode_id = launch.is_cooperative ? kLaunchCooperative : kLaunchProgrammaticStreamSerialization;
+  const LaunchAttribute mode{mode_id, 1, {}};
   const LaunchConfig config{
       launch.grid, launch.block, launch.shared_bytes, stream, &mode, launch.is_cooperative || launch.uses_pdl};
   Check(Cuda().LaunchKernelEx(&config, code->In(context), parameters.data(), nullptr), "launch it");
