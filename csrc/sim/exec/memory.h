@@ -32,7 +32,7 @@ struct Memory {
   u8* data = nullptr;
   u64 start = 0, size = 0;  // Offsets in [start, size) are valid.
   bool writable = true;
-  Block* owner = nullptr;     // Of shared and tensor memory.
+  Block* owner = nullptr;     // Of shared memory.
   std::vector<u8> undefined;  // Nonzero for each byte without a defined value; empty if all are defined or unchecked.
   std::unique_ptr<Shadow> shadow;
   std::vector<u8> storage;  // Backs `data`, unless that belongs to the caller.
@@ -66,6 +66,17 @@ struct Place {
     if (!memory->undefined.empty()) std::memset(memory->undefined.data() + offset, undefined, bytes);
   }
 };
+
+// Words of 1, 2, 4 or 8 bytes. Of a larger `size`, the first 8.
+inline u64 read_word(const u8* bytes, int size) {
+  auto as = [&](auto word) -> u64 { return std::memcpy(&word, bytes, sizeof word), word; };
+  return size == 4 ? as(u32{}) : size == 2 ? as(u16{}) : size == 1 ? as(u8{}) : as(u64{});
+}
+
+inline void write_word(u8* bytes, int size, u64 value) {
+  auto as = [&](auto word) { std::memcpy(bytes, &word, sizeof word); };
+  size == 4 ? as(u32(value)) : size == 2 ? as(u16(value)) : size == 1 ? as(u8(value)) : as(value);
+}
 
 // Copies bytes together with their definedness.
 inline void copy_bytes(Place to, Place from, u64 bytes) {

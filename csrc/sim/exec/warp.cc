@@ -144,7 +144,7 @@ void Warp::run_path() {
     Mask lanes = guarded(at, active_);
     if (at.rendezvous && lanes) {
       if (!gather(at, lanes)) return;
-      if (observer) observer->converge(*this, lanes);
+      if (observer) observer->converge(*this);
     }
     ++pc_, ++steps_;
     if (undefined.any()) undefined.propagate(*this, at, active_, lanes);
@@ -185,6 +185,11 @@ void Warp::fault(Kind kind, const std::string& message, const Instruction* other
   Finding finding{kind, cat(program.where(*instruction), ": ", message), {program.source_of(*instruction)}};
   if (other) finding.locations.push_back(program.source_of(*other));
   throw Fault{std::move(finding)};
+}
+
+void Warp::require_all(Mask lanes) const {
+  if (lanes != kAllLanes)
+    fault(Kind::barrier_misuse, cat("all 32 lanes of a warp must execute ", opcode(), " together."));
 }
 
 void Warp::hazard(Kind kind, const Instruction* other, const std::function<std::string()>& message) const {

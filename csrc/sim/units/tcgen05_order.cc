@@ -1,9 +1,11 @@
-// Also the instructions that order the work: waits, fences and commits (PTX ISA 9.7.16.8.5, 9.7.16.11 and 9.7.16.12).
+// The waits, fences and commits that order tcgen05 work (PTX ISA 9.7.16.8.5, 9.7.16.11 and 9.7.16.12).
 //
 // The ISA's patterns put a tcgen05.fence on both sides of a synchronization, and a kernel that has any such fence is
 // held to them. Triton and CUTLASS emit none: there, finished work passes between threads by release and acquire.
+#include "sim/units/tcgen05_order.h"
+
 #include "sim/units/mbarrier.h"
-#include "sim/units/tcgen05_memory.h"
+#include "sim/units/tcgen05_operands.h"
 
 namespace sim {
 namespace {
@@ -149,10 +151,7 @@ void decode_commit(Decoder& d) {
     for (int lane : Lanes{lanes}) {
       u32 at = warp.address_of(address, lane);
       if (!multicast) commit(warp, lane, MBarrier::at(warp, Space::shared_cluster, at, lane));
-      for (int rank : Lanes{multicast ? u16(warp.get(multicast, lane)) : Mask{0}}) {
-        if (size_t(rank) >= warp.cluster.blocks.size())
-          warp.fault(Kind::out_of_bounds, cat(warp.opcode(), " multicasts to block ", rank, " of a cluster of ",
-                                              warp.cluster.blocks.size(), "."));
+      for (int rank : Lanes{multicast ? warp.multicast_ranks(multicast, lane) : 0}) {
         u64 theirs = u64(rank) << kRankShift | (at & low_bits(kRankShift));
         commit(warp, lane, MBarrier::at(warp, Space::shared_cluster, theirs, lane));
       }

@@ -1,8 +1,8 @@
 // Bulk copies and reductions, plain and tensor (PTX ISA 9.7.9.25.4 and 9.7.9.25.5).
-#include "sim/instructions/memory_values.h"
 #include "sim/instructions/reals.h"
+#include "sim/instructions/reduction.h"
 #include "sim/units/mbarrier.h"
-#include "sim/units/tensor_map.h"
+#include "sim/units/tensor_box.h"
 
 namespace sim {
 namespace {
@@ -15,8 +15,7 @@ struct StoreWrites {
   GroupQueue queue{"Commit the store and wait for it with cp.async.bulk.wait_group, without .read, first."};
 };
 
-// A copy as contiguous stretches. The local side is shared memory; the far side has no memory where it is out of
-// bounds.
+// A contiguous part of a copy. The local side is shared memory; the far side has no memory if it is out of bounds.
 struct Stretch {
   u32 local, bytes;
   Place far;
@@ -162,10 +161,7 @@ class BulkCopy {
     if (!multicast_ && (paired_ ? own / 2 != signalled / 2 : own != signalled))
       warp.fault(Kind::barrier_misuse,
                  cat(warp.opcode(), " copies to ", base.memory->name, " but signals ", named.name(), "."));
-    for (int rank : Lanes{multicast_ ? u16(warp.get(multicast_, lane)) : lane_bit(own)}) {
-      if (size_t(rank) >= warp.cluster.blocks.size())
-        warp.fault(Kind::out_of_bounds, cat(warp.opcode(), " multicasts to block ", rank, " of a cluster of ",
-                                            warp.cluster.blocks.size(), "."));
+    for (int rank : Lanes{multicast_ ? warp.multicast_ranks(multicast_, lane) : lane_bit(own)}) {
       // With .cta_group::2, the block of each pair that is signalled has the parity of the one that was named.
       MBarrier& barrier = named.in_block(warp, paired_ ? (rank & ~1) | (signalled & 1) : rank, lane);
       Place target{&warp.cluster.blocks[rank].shared, base.offset};
