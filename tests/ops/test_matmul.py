@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +70,7 @@ def test_large_operands_that_tma_cannot_take_are_copied_first(dtype, k):
         (300, 520, {"tile": (256, 128), "cluster": (2, 1), "splits": 2, "multiprocessors": 20, "out_dtype": F32}),
         (13, 2048, {"tile": (64, 64), "splits": 8}),
         (5, 200, {"tile": (64, 160)}),
+        (300, 72, {"tile": (128, 176), "cluster": (2, 1), "transpose_b": True}),
     ],
 )
 def test_each_schedule_walks_ragged_tiles(m, k, options):
@@ -85,6 +87,7 @@ def test_each_schedule_walks_ragged_tiles(m, k, options):
         (200, (208, 128, 1, 2, 2), BF16, F32),
         (200, (104, 64, 2, 1), E4M3, E4M3),
         (13, (16, 256), F32, F32),
+        (100, (112, 192), np.int8, np.int32),
     ],
 )
 def test_swapped_tiles_fit_rows_that_are_no_multiple_of_64(m, config, dtype, out_dtype):
@@ -107,7 +110,7 @@ def test_a_swapped_tile_runs_its_epilogue_during_the_next():
 def test_rows_that_tma_cannot_store_pass_through_shared_memory(n, out_dtype):
     a, b, product = operands(300, n, 72, transpose_b=True)
     matmul = matmul_with(transpose_b=True, out_dtype=out_dtype, multiprocessors=2, tile=(128, 160))
-    assert "ld.shared" in mgpu.compile(matmul, a, b)[0].ptx
+    assert re.search(r"\bld\S*\.shared", mgpu.compile(matmul, a, b)[0].ptx)
     np.testing.assert_array_equal(checked(matmul, a, b, schedules=2), product.astype(out_dtype))
 
 

@@ -23,7 +23,7 @@ from mgpu.ops.warpgroups import WGMMA_ROWS, block_of, split_roles, warp_in_group
 # Registers for the producer's and each consumer's threads, by the number of consumers.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
 _STAGES = 2
-# For each head size, the first four fields of configurations that were measured to take the same time for each score.
+# For each head size, the first four fields of configurations that were measured to be fast.
 _SHAPES = {
     64: ((2, 128, 2, True), (3, 96, 2, True), (2, 112, 2, True)),
     128: ((2, 128, 2, True),),
@@ -31,6 +31,8 @@ _SHAPES = {
 }
 # Starting and finishing a tile takes as long as this many keys.
 _TILE_COST = 170
+# Over more keys than this, a third warpgroup makes each score cheaper.
+_MANY_KEYS, _TALL_TILE_COST = 4096, 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +56,15 @@ def choose_forward_config(problem: Problem) -> ForwardConfig:
 def _scores_per_block(problem: Problem, config: ForwardConfig) -> float:
     rows, keys = config.consumers * WGMMA_ROWS, config.block_keys
     tiles = TileOrder.of_queries(problem, rows).count
-    sides = [side for side in (problem.before, problem.after) if side is not None]
-    if not sides:
-        return mgpu.ceil_div(tiles, config.blocks) * rows * (mgpu.ceil_div(problem.keys, keys) * keys + _TILE_COST)
-    seen = min(problem.keys, max(0, sum(sides))) if len(sides) == 2 else problem.keys / 2
-    # Each edge of the band costs half a tile's height, and more if it does not fall between blocks of keys.
-    seen += len(sides) * (rows + keys - math.gcd(rows, keys)) / 2
-    # Tiles of different lengths are dealt so that the blocks finish together.
-    return max(1, tiles / config.blocks) * rows * (seen + _TILE_COST)
+    if sides := [side for side in (problem.before, problem.after) if side is not None]:
+        seen = min(problem.keys, max(0, sum(sides))) if len(sides) == 2 else problem.keys / 2
+        # Each edge of the band costs half a tile's height, and more if it does not fall between blocks of keys.
+        seen += len(sides) * (rows + keys - math.gcd(rows, keys)) / 2
+        # Tiles of different lengths are dealt so that the blocks finish together.
+        waves = max(1, tiles / config.blocks)
+    else:
+        seen, waves = mgpu.ceil_div(problem.keys, keys) * keys, mgpu.ceil_div(tiles, config.blocks)
+    return waves * rows * (seen + _TILE_COST) * (_TALL_TILE_COST if config.consumers > 2 and seen > _MANY_KEYS else 1)
 
 
 class _Rings(NamedTuple):

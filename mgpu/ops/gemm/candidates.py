@@ -17,6 +17,7 @@ from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 # (rows, columns, consumers) of the tiles worth trying.
 _TILES = (
     *((rows, columns, rows // WGMMA_ROWS) for rows in (64, 128) for columns in range(256, 0, -32)),
+    *((128, columns, 2) for columns in range(240, 64, -32)),
     *((192, columns, 3) for columns in range(192, 64, -32)),
     *((256, columns, 2) for columns in (192, 160, 128, 96, 64)),
 )
@@ -44,12 +45,15 @@ def _suits(problem: Problem, config: Config) -> bool:
         return False
     if problem.promotes and (config.tile_n.bit_count() > 1 or config.consumers > 2):
         return False
-    if config.is_swapped:
-        # Groups of 8 columns are shared out: among a cluster to load, and among at least half the splits to sum.
-        summers = range(mgpu.ceil_div(config.splits, 2), config.splits + 1)
-        return config.tile_n % (8 * config.cluster[0]) == 0 and any(config.tile_n % (8 * x) == 0 for x in summers)
+    # A cluster shares out the loads in groups of 8 columns, and wgmma takes integers by 16.
+    if config.tile_n % (8 * config.cluster[0] * problem.products) or (problem.dtype.kind == "i" and config.tile_n % 16):
+        return False
+    if config.is_swapped:  # At least half the splits should have a share of the columns to sum.
+        return any(config.tile_n % (8 * x) == 0 for x in range(mgpu.ceil_div(config.splits, 2), config.splits + 1))
     # Rows of 128 bytes move fastest. Narrower tiles only serve to fill waves, which splits and ragged groups do anyway.
-    return config.tile_n % (64 if problem.groups or config.splits > 1 else 32 * problem.products) == 0
+    if problem.groups or config.splits > 1:
+        return config.tile_n % 64 == 0
+    return config.tile_n % (32 * problem.products) == 0 or (problem.routes[1], problem.products) == (Route.K_MAJOR, 1)
 
 
 def _swapped_tiles(problem: Problem) -> Iterator[Config]:

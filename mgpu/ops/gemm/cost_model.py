@@ -17,37 +17,34 @@ from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 class Costs:
     """Cycles of a multiprocessor, fitted to an H200's times. A step is 128 bytes deep, so they hold for any type."""
 
-    launch: float = 3570
-    joining_a_cluster: float = 2450
-    tile: float = 173
+    launch: float = 3660
+    joining_a_cluster: float = 1770
+    tile: float = 720
     # For each result of a step, and for each row of 128 bytes that the tensor cores read.
-    product: float = 0.0314
-    shared_row: float = 1.1
+    product: float = 0.0309
+    shared_row: float = 1.07
+    # What a step loses in a cluster, if no other warpgroup multiplies while one hands back a buffer.
+    lone_handshake: float = 40
     # For each row that TMA fetches: whole, across two lines, across sectors too, or as zeros.
-    fetched_row: float = 1.25
+    fetched_row: float = 1.14
     straddling_row: float = 1.89
-    unaligned_row: float = 3.57
-    missing_row: float = 10.1
+    unaligned_row: float = 3.6
+    missing_row: float = 9.2
     # Of all the multiprocessors together: for a row from the L2 cache, and for a byte from memory.
-    cached_row: float = 0.0162
-    memory_byte: float = 0.000422
-    neighbours: float = 2
+    cached_row: float = 0.0149
+    memory_byte: float = 0.000381
     # Loads run ahead by the stages that the tensor cores do not hold.
-    latency: float = 1700
-    held_stages: float = 1
+    latency: float = 1610
     # The least for a step in which blocks hand buffers to each other.
-    handshake: float = 170
-    # For a byte of the result: by TMA, in the short rows of a swapped tile, or without TMA.
-    stored_byte: float = 0.0284
-    swapped_byte: float = 0.04
-    unaligned_byte: float = 0.08
+    handshake: float = 134
+    stored_byte: float = 0.0626
     # Splitting K takes a semaphore that is zeroed and awaited, and each block's bytes that are sent and received.
-    splitting: float = 5030
-    sent_byte: float = 0.112
+    splitting: float = 4000
+    sent_byte: float = 0.0855
     # The factor by which a kernel slows if its epilogue has too few registers.
     spilling: float = 1.15
     # Resources that work side by side still slow each other, if only by drawing power. This is the norm's order.
-    overlap: float = 5.6
+    overlap: float = 5.5
 
 
 _H200 = Costs()
@@ -83,11 +80,11 @@ def _fetching(problem: Problem, config: Config, side: int, costs: Costs) -> floa
     return cycles / config.cluster[1 - side]
 
 
-def _sharers(problem: Problem, config: Config, side: int, costs: Costs) -> float:
+def _sharers(problem: Problem, config: Config, side: int) -> int:
     """Returns how many blocks one request to the L2 cache serves. Neighbours share some even without a cluster."""
     is_neighbourly = config.cluster == (1, 1) and side == (0 if config.is_swapped else 1)
     users = mgpu.ceil_div(problem.m, config.tile_m) if side else mgpu.ceil_div(problem.n, config.tile_n)
-    return min(costs.neighbours if is_neighbourly else config.cluster[1 - side], int(users))
+    return min(2 if is_neighbourly else config.cluster[1 - side], int(users))
 
 
 def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs = _H200) -> float:
@@ -102,28 +99,21 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
     )
     steps = waves * max(1, config.steps(problem) // (1 if ragged else problem.groups or 1))
     operand_rows = math.prod(problem.batch) * (problem.m + problem.n * problem.products * (ragged or 1))
-    requests = sum(_requests(problem, config, side) / _sharers(problem, config, side, costs) for side in (0, 1))
+    requests = sum(_requests(problem, config, side) / _sharers(problem, config, side) for side in (0, 1))
     busy = (
-        m * n * costs.product,
+        m * n * costs.product + (config.consumers == 1 and size > 1) * costs.lone_handshake,
         m // WGMMA_ROWS * (WGMMA_ROWS + n) * costs.shared_row,
         _fetching(problem, config, 0, costs) + _fetching(problem, config, 1, costs),
         clusters * size * requests * costs.cached_row,
         operand_rows * SWIZZLE * config.splits / waves * costs.memory_byte,
-        costs.latency / max(1, config.stages - costs.held_stages),
+        costs.latency / (config.stages - 1),
         (size > 1) * costs.handshake,
     )
     step = side_by_side(busy, costs.overlap)
     if problem.has_epilogue and config.registers > (96 if config.overlap_stores else 128):
         # The few registers left have no room for a second set of rows, or for the masks of a ragged edge.
         step *= costs.spilling if config.rows_per_consumer > WGMMA_ROWS or problem.n * problem.products % n else 1
-    byte = (
-        costs.swapped_byte
-        if config.is_swapped
-        else costs.stored_byte
-        if problem.is_stored_by_tma
-        else costs.unaligned_byte
-    )
-    result = problem.out_dtype.itemsize * byte + 4 * (config.splits - 1) * costs.sent_byte
+    result = problem.out_dtype.itemsize * costs.stored_byte + 4 * (config.splits - 1) * costs.sent_byte
     ending = min(m, problem.m) * n * result
     start = costs.launch + (size > 1) * costs.joining_a_cluster + (config.splits > 1) * waves * costs.splitting
     endings = (1 if config.overlap_stores else waves) * ending / config.splits

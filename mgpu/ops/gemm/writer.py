@@ -1,6 +1,7 @@
 """Taking a finished tile through the epilogue and to its stores, a chunk at a time."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,11 +38,14 @@ class Writer:
                 self._ctx.async_prefetch(gmem_ref=window.ref, gmem_slice=window.part(corner, shape))
 
     def _chunks(self, tiles: Tiles, place: Place) -> list[tuple[Tiles, Place]]:
-        (rows, columns), height = tiles[0].shape, self.height
+        (rows, columns), height, edges = tiles[0].shape, self.height, [0]
+        while left := min(self.width, columns - edges[-1]):
+            # A row in shared memory is a swizzle wide, which is a power of two.
+            edges.append(edges[-1] + (left if self._is_swapped else 1 << left.bit_length() - 1))
         return [
-            ([tile[i : i + height, j : min(j + self.width, columns)] for tile in tiles], place.moved(i, j))
+            ([tile[i : i + height, first:stop] for tile in tiles], place.moved(i, first))
             for i in range(0, rows, height)
-            for j in range(0, columns, self.width)
+            for first, stop in itertools.pairwise(edges)
         ]
 
     def _fetch(self, products: Tiles, place: Place) -> Tiles:

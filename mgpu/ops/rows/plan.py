@@ -68,8 +68,8 @@ class Plan:
 
 def _summing_plan(vector: int, vectors: int, threads: int) -> Plan:
     """Keeps sums of columns in registers from row to row, which is worth a cluster. One wave of blocks loops."""
-    # Where a quarter of the threads would be idle, half as many do more each. They take twice the registers.
-    is_dense = threads > 1 and 4 * vectors <= 3 * threads * mgpu.ceil_div(vectors, threads)
+    # Where a quarter of a whole block would be idle, half as many do more each. They take twice the registers.
+    is_dense = threads >= _LARGEST_BLOCK and 4 * vectors <= 3 * threads * mgpu.ceil_div(vectors, threads)
     threads, resident_threads = (threads // 2, _LARGEST_BLOCK // 2) if is_dense else (threads, _LARGEST_BLOCK)
     blocks = mgpu.ceil_div(threads, resident_threads)
     plan = Plan(vector, mgpu.ceil_div(vectors, threads), threads // blocks, blocks)
