@@ -19,8 +19,9 @@ class MatmulConfig(NamedTuple):
 
 def choice_of(config: Config) -> MatmulConfig:
     """Returns what sets a configuration apart. The rest follows from the problem."""
-    order = -1 if config.is_swapped else 1
-    return MatmulConfig(*(config.tile_m, config.tile_n)[::order], *config.cluster[::order], config.splits)
+    if config.is_swapped:
+        return MatmulConfig(config.tile_n, config.tile_m, config.cluster[1], config.cluster[0], config.splits)
+    return MatmulConfig(config.tile_m, config.tile_n, *config.cluster, config.splits)
 
 
 @dataclasses.dataclass(frozen=True)
