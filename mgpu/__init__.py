@@ -54,6 +54,7 @@ from mgpu.lang.refs import (
 from mgpu.lang.ring import Ring, RingRef, Slot
 from mgpu.lang.scalars import Scalar, c, maximum, minimum, select
 from mgpu.lang.scratch import Union, artificial_shared_memory_limit
+from mgpu.lang.semaphores import Semaphore, SemaphoreRef
 from mgpu.lang.spec import LoweringSemantics
 from mgpu.lang.tcgen05.allocation import TMEM
 from mgpu.lang.threads import (
@@ -75,7 +76,7 @@ from mgpu.lang.threads import (
 from mgpu.lang.tma.options import AsyncCopyImplementation, CopyPartition, OOBFillMode
 from mgpu.lang.transforms import MemRefTransform, TileTransform, TransposeTransform
 from mgpu.lang.wgmma import wgmma, wgmma_commit, wgmma_wait
-from mgpu.lang.workspace import Semaphore, SemaphoreRef, Workspace
+from mgpu.lang.workspace import Workspace
 from mgpu.layouts import (
     TCGEN05_COL_LAYOUT,
     TCGEN05_LAYOUT,

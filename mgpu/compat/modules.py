@@ -22,6 +22,7 @@ _LANE_LEVEL = (
     "lang.indexing",
     "lang.intrinsics",
     "lang.refs",
+    "lang.tcgen05.fences",
     "lang.threads",
     "dialect.barriers",
     "compat.helpers",
@@ -47,10 +48,7 @@ def _submodules(common: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {
         "core": common,
         "utils": common | {"memref": bindings.memref, "nvvm": bindings.nvvm, "functools": functools},
-        "fragmented_array": common
-        | {
-            "_tiled_wgmma_layout": lambda shape: layouts.WGMMA_LAYOUT.resized(shape),
-        },
+        "fragmented_array": common | {"_tiled_wgmma_layout": layouts.WGMMA_LAYOUT.resized},
         "launch_context": common
         | {"Rounding": transforms.Rounding, "_is_tma_reduction_op_supported": options.is_reduction_supported},
         "layouts": {name: getattr(mgpu.dialect, name) for name in ("to_layout_attr", "from_layout_attr")},

@@ -11,8 +11,9 @@ from mgpu.dialect.attributes import (
     to_layout_attr,
 )
 from mgpu.dialect.barriers import DialectBarrierRef
+from mgpu.dialect.custom_primitive import CustomPrimitiveOp, return_
 from mgpu.dialect.definition import register_dialect
-from mgpu.dialect.mixing import CustomPrimitiveOp, from_fragments, return_, tile_function, to_fragments
+from mgpu.dialect.mixing import from_fragments, tile_function, to_fragments
 from mgpu.dialect.report import LayoutConversionWarning
 from mgpu.dialect.tile_ops import (
     broadcast_in_dim,

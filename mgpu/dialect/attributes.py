@@ -21,6 +21,7 @@ from mgpu.layouts import (
     WGSplatFragLayout,
     WGStridedFragLayout,
 )
+from mgpu.layouts.memory import NO_SWIZZLE
 from mgpu.layouts.tensor_memory import TMEMLayout
 
 
@@ -151,7 +152,7 @@ class Transforms(NamedTuple):
     """How a buffer of shared memory is stored."""
 
     tiling: tuple[int, ...] = ()
-    swizzle: int = 16
+    swizzle: int = NO_SWIZZLE
 
     @classmethod
     def from_attr(cls, attrs: Iterable[Attribute]) -> "Transforms":
@@ -165,8 +166,8 @@ class Transforms(NamedTuple):
     def to_attr(self) -> Attribute:
         """Inverts `from_attr`."""
         tile = [TileTransformAttr.get(self.tiling)] if self.tiling else []
-        return ir.ArrayAttr.get(tile + ([SwizzleTransformAttr.get(self.swizzle)] if self.swizzle > 16 else []))
+        return ir.ArrayAttr.get(tile + ([SwizzleTransformAttr.get(self.swizzle)] if self.swizzle != NO_SWIZZLE else []))
 
     def __str__(self) -> str:
         storage = f"tiles of {self.tiling}" if self.tiling else "row-major order"
-        return f"{storage} with {f'a {self.swizzle}-byte' if self.swizzle > 16 else 'no'} swizzle"
+        return f"{storage} with {f'a {self.swizzle}-byte' if self.swizzle != NO_SWIZZLE else 'no'} swizzle"

@@ -11,14 +11,15 @@ from mgpu.ir.bindings import Attribute, Operation, Value, ir
 from mgpu.lang.addresses import element_bits, is_smem_ref, subview_starts
 from mgpu.lang.divisibility import is_known_divisible
 from mgpu.lang.indexing import ds, tile_shape
+from mgpu.lang.matrix_descriptors import ATOM_ROWS
 from mgpu.lang.refs import memref_reshape, memref_slice, memref_transpose
 from mgpu.lang.scalars import defining_op, index
 from mgpu.layouts.arithmetic import divides
+from mgpu.layouts.memory import SWIZZLES
 
 PLAIN = Transforms()
 _RESHAPES = ("memref.expand_shape", "memref.collapse_shape", "memref.cast", WITH_TRANSFORMS.name)
 VIEWS = frozenset({"memref.subview", "memref.transpose", "mgpu.tmem_layout_cast", *_RESHAPES})
-_TILE_ROWS = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,9 +75,7 @@ class SharedMemory(MemoryKind):
         return op is not None and op.name == "memref.view" and is_smem_ref(root)
 
     def options(self, root: Value, asked: Sequence[Any]) -> list[Any]:
-        natural = [
-            Transforms((_TILE_ROWS, 8 * swizzle // element_bits(root)), swizzle) for swizzle in (128, 64, 32, 16)
-        ]
+        natural = [Transforms((ATOM_ROWS, 8 * swizzle // element_bits(root)), swizzle) for swizzle in SWIZZLES[::-1]]
         # A view may be transposed, so what it asks for may be the buffer's tiling reversed.
         pinned = [x._replace(tiling=tiling) for x in asked for tiling in (x.tiling, x.tiling[::-1])]
         return [x for x in dict.fromkeys([PLAIN, *natural, *pinned]) if divides(x.tiling, root.type.shape)]
@@ -114,11 +113,7 @@ def _sliced(view: Operation, placed: Placed) -> Placed:
     for start, size, drop, tile in zip(starts, sizes, dropped, tiles, strict=True):
         if tile is None:
             entries.append(start if drop else ds(start, size))
-        elif (
-            drop
-            or size % tile
-            or not (start % tile == 0 if isinstance(start, int) else is_known_divisible(start, tile))
-        ):
+        elif drop or size % tile or not is_known_divisible(start, tile):
             raise ValueError(f"A slice of the buffer is not known to keep to whole tiles of {tiling}.")
         else:
             entries.append(ds(start // tile, size // tile))

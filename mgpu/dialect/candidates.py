@@ -3,9 +3,8 @@
 from mgpu.ir import types
 from mgpu.ir.bindings import Type
 from mgpu.lang.array.addressing import load_matrices, store_matrices
-from mgpu.layouts import FragmentedLayout, Layout, Scratch, TiledLayout, coalesced_layout, plan_convert
+from mgpu.layouts import FragmentedLayout, Layout, Scratch, coalesced_layout, plan_convert
 from mgpu.layouts.convert import ConvertPlan
-from mgpu.layouts.naming import fits
 from mgpu.layouts.radix import Shape
 
 _MOST_CANDIDATES = 8
@@ -17,14 +16,14 @@ class Candidates:
     def __init__(self, scratch_bytes: int) -> None:
         self._scratch_bytes = scratch_bytes
         self._layouts: dict[Shape, dict[Layout, None]] = {}
-        self._spellings: dict[TiledLayout, None] = {}
+        self._spellings: dict[FragmentedLayout, None] = {}
         self.count = 0
 
     def of(self, tile: Type) -> list[Layout]:
         """Returns the candidates for a tile."""
         shape = tuple(tile.shape)
         for spelling in self._spellings:
-            if fits(spelling, shape):
+            if spelling.suits(shape):
                 self.offer(spelling.bind(shape))
         self.offer(self.default(tile), always=True)
         return list(self._layouts[shape])
@@ -36,8 +35,7 @@ class Candidates:
 
     def pin(self, layout: FragmentedLayout, tile: Type) -> Layout:
         """Binds a layout that an op insists on, and makes it a candidate for every shape that it fits."""
-        if isinstance(layout, TiledLayout):
-            self._spellings[layout] = None
+        self._spellings[layout] = None
         bound = layout.bind(tile.shape)
         self.offer(bound, always=True)
         return bound

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mgpu.ir import types
-from mgpu.ir.bindings import Attribute, Operation, Type, ir
+from mgpu.ir.bindings import Attribute, Operation, Type, Value, ir
 from mgpu.lang.trace import current_trace
 
 _SEGMENTS = "operand_segment_sizes"
@@ -128,3 +128,8 @@ def tile_type(value: Any) -> Type:
 def same_elements(first: Type, second: Type) -> bool:
     """Returns whether two shaped types have one shape and one element type."""
     return bool(first.shape == second.shape and first.element_type == second.element_type)
+
+
+def tiles_among(values: Sequence[Value]) -> list[Value]:
+    """Returns the values of vector type."""
+    return [value for value in values if isinstance(value.type, ir.VectorType)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from mgpu.dialect import buffers, mixing, tiles
 from mgpu.dialect.buffers import Placed
+from mgpu.dialect.custom_primitive import CUSTOM_PRIMITIVE
 from mgpu.dialect.problem import Problem
 from mgpu.dialect.register_costs import CARRY
 from mgpu.dialect.rules.rule import Step, Way
@@ -86,7 +87,7 @@ class Lowering:
 
         results = rule.lower(Step(op, way, operands, self._ctx, self._scratch, accessed_by))
         results = [] if results is None else results if isinstance(results, list) else [results]
-        if op.name == mixing.CUSTOM_PRIMITIVE.name:
+        if op.name == CUSTOM_PRIMITIVE.name:
             self._inline(op, results)
         else:
             self._define([result for result in op.results if not _is_tensor_memory(result)], results)

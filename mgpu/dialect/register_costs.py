@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mgpu.dialect import mixing, solver, tiles
+from mgpu.dialect import solver, tiles
 from mgpu.dialect.candidates import Candidates
 from mgpu.dialect.conflicts import Constraint, Variable
+from mgpu.dialect.custom_primitive import CUSTOM_PRIMITIVE, RETURN
 from mgpu.dialect.problem import Problem
 from mgpu.dialect.rules import rule_for
 from mgpu.dialect.rules.rule import Rule, Site, Way, one_layout
@@ -18,7 +19,7 @@ from mgpu.dialect.solver import Costs
 from mgpu.dialect.tiles import Use, errors_at
 from mgpu.ir import locations, types
 from mgpu.ir.bindings import Operation
-from mgpu.layouts import Layout, WGSplatFragLayout
+from mgpu.layouts import Layout, ScratchTooSmall, WGSplatFragLayout
 from mgpu.layouts.naming import describe
 
 _TRIPS_PER_LOOP = 8
@@ -53,10 +54,10 @@ def _sites_of(op: Operation, is_tile: Any, weight: float) -> Iterator[Site]:
             if is_tile(carry.definitions[0]):
                 yield Site(op, CARRY, *carry, weight)
         return
-    if name in tiles.TERMINATORS or name == mixing.RETURN.name:
+    if name in tiles.TERMINATORS or name == RETURN.name:
         return
     uses, definitions = [Use(op, i) for i in range(len(op.operands))], list(op.results)
-    if name == mixing.CUSTOM_PRIMITIVE.name:
+    if name == CUSTOM_PRIMITIVE.name:
         (block,) = op.regions[0].blocks
         end = block.operations[len(block.operations) - 1].operation
         uses += [Use(end, i) for i in range(len(end.operands))]
@@ -142,9 +143,7 @@ def _conversion_costs(held: list[Layout], wanted: list[Layout], bits: int, candi
         try:
             table[row, column] = 0 if source == target else candidates.conversion(source, target, bits).cost
         except ValueError as error:
-            cause = str(error).removesuffix(" Pass a buffer of that size as scratch=.")
-            table[row, column], refusal = (
-                math.inf,
-                f"From {describe(source)} to {describe(target)}: {cause} {_TILE_FIX}",
-            )
+            cause = error.cause if isinstance(error, ScratchTooSmall) else error
+            table[row, column] = math.inf
+            refusal = f"From {describe(source)} to {describe(target)}: {cause} {_TILE_FIX}"
     return table, refusal

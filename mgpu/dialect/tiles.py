@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mgpu.dialect.definition import DEFINITIONS
-from mgpu.dialect.mixing import FROM_REGISTERS, TO_REGISTERS, tiles_among
+from mgpu.dialect.definition import DEFINITIONS, tiles_among
+from mgpu.dialect.mixing import FROM_REGISTERS, TO_REGISTERS
 from mgpu.ir import errors, locations
 from mgpu.ir.bindings import Operation, Value
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from mgpu.ir import locations
 from mgpu.ir.bindings import Operation, ir
@@ -30,6 +31,16 @@ def user_errors() -> Iterator[None]:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
         locate(error, locations.innermost_user_line(frames) or locations.current_line())
         raise
+
+
+def requirements_of(subject: str) -> Callable[[Any, str], None]:
+    """Returns a function that refuses a false condition, by saying what `subject` needs."""
+
+    def require(holds: Any, requirement: str) -> None:
+        if not holds:
+            raise ValueError(f"{subject} needs {requirement}.")
+
+    return require
 
 
 def verify(operation: Operation) -> None:

@@ -1,4 +1,4 @@
-"""How many blocks of a kernel one multiprocessor runs at once."""
+"""How many blocks of a kernel one multiprocessor runs at once, and whether a whole grid can."""
 
 import math
 
@@ -37,3 +37,16 @@ def block_limits(program: Program, registers: int | None = None) -> dict[str, in
     if columns := tensor_memory_columns(program):
         limits["tensor memory"] = TMEM_MAX_COLS // columns
     return limits
+
+
+def check_resident(program: Program, registers: int | None = None) -> None:
+    """Refuses a cooperative launch whose blocks cannot all run at once. `registers` are each thread's, if known."""
+    target = program.target
+    resource, fitting = min(block_limits(program, registers).items(), key=lambda limit: limit[1])
+    limit = f"their {registers} registers a thread" if resource == "registers" else resource
+    if (blocks := math.prod(program.grid)) > fitting * target.multiprocessors:
+        raise ValueError(
+            f"A GridBarrier needs all {blocks:,} blocks to run at once, but {target.name} holds "
+            f"{fitting * target.multiprocessors:,}: {fitting} on each of {target.multiprocessors} multiprocessors, "
+            f"because of {limit}. Launch fewer blocks, and have each loop over several tiles."
+        )

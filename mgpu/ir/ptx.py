@@ -1,6 +1,6 @@
 """Inline PTX: how every hardware instruction enters the IR."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value, arith, ir, llvm
@@ -51,6 +51,31 @@ def emit(
 def register_list(first: int, count: int) -> str:
     """Returns a PTX vector operand such as `{$2, $3}`."""
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
+
+
+def pin(registers: Sequence[Value]) -> list[Value]:
+    """Returns the same values, fixed at this point: LLVM moves neither their making nor their use across it."""
+    return emit("", *registers, results=[register.type for register in registers], tied=len(registers))
+
+
+class Instruction:
+    """Numbers the operands of one instruction as its text is put together."""
+
+    def __init__(self) -> None:
+        self._operands: list[Value] = []
+
+    def operand(self, value: Value) -> str:
+        """Returns the text that stands for a value."""
+        self._operands.append(value)
+        return f"${len(self._operands) - 1}"
+
+    def vector(self, values: Iterable[Value]) -> str:
+        """Returns the text that stands for a list of values."""
+        return "{" + ", ".join(map(self.operand, values)) + "}"
+
+    def emit(self, text: str, predicate: Value | None = None) -> None:
+        """Emits the instruction."""
+        emit(text, *self._operands, predicate=predicate)
 
 
 def _is_short_pointer(ty: Type) -> bool:

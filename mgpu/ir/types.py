@@ -70,6 +70,16 @@ def is_signed(dtype: Any) -> bool | None:
     return None if name in _FLOAT_TYPES else name.startswith("int")
 
 
+def signedness(element: Type, signed: bool = True) -> bool | None:
+    """Returns `is_signed` for an array of these elements, which floats do not have."""
+    return None if is_float(element) else signed
+
+
+def signedness_given(type_or_dtype: Any, stated: bool | None) -> bool | None:
+    """Returns the signedness that a caller stated, or else its dtype's. An MLIR type has none."""
+    return stated if stated is not None or isinstance(type_or_dtype, ir.Type) else is_signed(type_or_dtype)
+
+
 def is_float(ty: Type) -> bool:
     """Returns whether a scalar type is a floating-point one."""
     return isinstance(ty, ir.FloatType)

@@ -1,25 +1,24 @@
 """The registers that wgmma accumulates into."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.values import bitcast, vector_elements, vector_of
 from mgpu.lang.array import FragmentedArray
-from mgpu.layouts import WGMMA_LAYOUT
+from mgpu.layouts import WARPGROUP_SIZE, WGMMA_LAYOUT
 
 # Past 255, registers spill and ptxas warns. Past this, compiling would take minutes.
 _MOST_REGISTERS = 1024
 
 
-def pin(registers: Sequence[Value]) -> list[Value]:
-    """Returns the same values, fixed at this point: LLVM moves neither their making nor their use across it."""
-    return ptx.emit("", *registers, results=[register.type for register in registers], tied=len(registers))
+def _register_count(shape: Sequence[int], dtype: Type) -> int:
+    return math.prod(shape) * types.bitwidth(dtype) // (WARPGROUP_SIZE * 32)
 
 
 def _check(shape: Sequence[int], dtype: Type) -> None:
@@ -27,7 +26,7 @@ def _check(shape: Sequence[int], dtype: Type) -> None:
         raise ValueError(f"An accumulator's rows must be a multiple of 64 and its columns of 8, not {tuple(shape)}.")
     if str(dtype) not in ("f32", "f16", "i32"):
         raise ValueError(f"wgmma accumulates into f32, f16 or i32, not {dtype}. Convert the result afterwards.")
-    if (registers := shape[0] * shape[1] * types.bitwidth(dtype) // (128 * 32)) > _MOST_REGISTERS:
+    if (registers := _register_count(shape, dtype)) > _MOST_REGISTERS:
         raise ValueError(
             f"An accumulator of {tuple(shape)} {dtype} needs {registers} registers in each thread, which has 255. "
             "Use a smaller tile, or split it between warpgroups."
@@ -55,7 +54,7 @@ class WGMMAAccumulator:
         ty = ir.F32Type.get() if dtype is None else types.as_ir_type(dtype)
         _check((m, n), ty)
         zero = types.c(0, ty if types.bitwidth(ty) == 32 else types.integer(32))
-        registers = pin([zero] * (m * n * types.bitwidth(ty) // (128 * 32)))
+        registers = ptx.pin([zero] * _register_count((m, n), ty))
         return cls(tuple(registers), (m, n), ty, None if types.is_float(ty) else is_signed is not False, WGMMA_LAYOUT)
 
     @classmethod
@@ -70,21 +69,17 @@ class WGMMAAccumulator:
             words = [element for pair in pairs for element in vector_elements(pair)]
         # A splat cannot hold the product.
         layout = registers.layout if registers.registers.size > 1 else WGMMA_LAYOUT
-        return cls(tuple(pin(words)), (registers.shape[0], registers.shape[1]), ty, registers.is_signed, layout)
+        return cls(tuple(ptx.pin(words)), (registers.shape[0], registers.shape[1]), ty, registers.is_signed, layout)
 
     @property
     def value(self) -> FragmentedArray:
         """The matrix as an array. Ask for it after the wait: no read of it can then move ahead of that."""
-        words = pin(self._registers)
+        words = ptx.pin(self._registers)
         if types.bitwidth(self.mlir_dtype) == 16:
             pairs = [bitcast(word, ir.VectorType.get((2,), self.mlir_dtype)) for word in words]
         else:
             pairs = [vector_of(words[i : i + 2]) for i in range(0, len(words), 2)]
-        registers = np.empty(len(pairs), object)
-        registers[:] = pairs
-        registers = registers.reshape(WGMMA_LAYOUT.registers_shape(self.shape))
-        array = FragmentedArray(_registers=registers, _layout=WGMMA_LAYOUT, _is_signed=self.is_signed)
-        return array.to_layout(self._layout)
+        return FragmentedArray._of_registers(pairs, self.shape, WGMMA_LAYOUT, self.is_signed).to_layout(self._layout)
 
     def row_blocks(self) -> list[list[Value]]:
         """Returns the registers of each block of 64 rows."""

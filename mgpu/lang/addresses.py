@@ -72,6 +72,11 @@ class Origin:
         """A number of bits that divides the run-time part of the offset, or 0 if there is none."""
         return math.gcd(*(known_divisor(position) * bits for position, bits in self.dynamic))
 
+    @property
+    def divisor(self) -> int:
+        """A number of bits that divides the whole offset, or 0 if that is zero."""
+        return math.gcd(self.static_bits, self.dynamic_divisor)
+
 
 def origin_of(ref: Value) -> Origin:
     """Follows a reference back through the views that made it."""
@@ -129,4 +134,4 @@ def known_alignment(ref: Value) -> int:
         root_bits = op.attributes[ALIGNMENT].value
     else:
         root_bits = max(8, element_bits(ref))
-    return power_of_two_in(math.gcd(root_bits, origin.static_bits, origin.dynamic_divisor))
+    return power_of_two_in(math.gcd(root_bits, origin.divisor))

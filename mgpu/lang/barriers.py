@@ -14,7 +14,8 @@ from mgpu.lang.clusters import get_cluster_ptr
 from mgpu.lang.control import Variable, when
 from mgpu.lang.scalars import Scalar, all_of, convert, i32
 from mgpu.lang.scratch import Arena, ScratchKind
-from mgpu.lang.threads import ThreadSubset, cluster_idx, single_thread, synchronize, vote
+from mgpu.lang.tcgen05.fences import after_thread_sync, before_thread_sync
+from mgpu.lang.threads import ThreadSubset, cluster_idx, single_thread, vote
 
 MAX_COUNT = (1 << 20) - 1
 # `wait()` keeps one bit of phase for each barrier, in one register.
@@ -43,20 +44,6 @@ def check_single_barrier(count: int) -> None:
     """Refuses an operation on a whole array of barriers."""
     if count != 1:
         raise ValueError(f"Operation is only valid for a single barrier, and this is an array of {count}. Index it.")
-
-
-def before_thread_sync(*, sync_threads: bool, scope: ThreadSubset = ThreadSubset.WARPGROUP) -> None:
-    """Orders the thread's tcgen05 work before its next arrival. `sync_threads` lets one thread arrive for all."""
-    if targets.has("tcgen05"):
-        ptx.emit("tcgen05.fence::before_thread_sync;")
-    if sync_threads:
-        synchronize(scope)
-
-
-def after_thread_sync() -> None:
-    """Orders the thread's next tcgen05 work after its last wait."""
-    if targets.has("tcgen05"):
-        ptx.emit("tcgen05.fence::after_thread_sync;")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -224,9 +211,16 @@ def _byte_count(count: int | Value) -> Value:
     return i32(count)
 
 
-def check_array_length(num_barriers: int) -> None:
-    """Refuses an empty or absurdly long array of barriers."""
+def check_barrier_array(arrival_count: int, num_barriers: int) -> None:
+    """Refuses scratch for mbarriers that could never complete, or for none or absurdly many."""
+    check_count(arrival_count, "arrival_count")
     check_count(num_barriers, "num_barriers", most=1024)
+
+
+def barrier_words(arena: Arena, count: int) -> Value:
+    """Takes the memory of `count` mbarriers, whose initialisation the block must see before the body starts."""
+    arena.needs_sync = True
+    return arena.control_words(count, types.integer(64))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,9 +232,7 @@ class Barrier(ScratchKind):
     orders_tensor_core: bool = False
 
     def __post_init__(self) -> None:
-        check_count(self.arrival_count, "arrival_count")
-        check_array_length(self.num_barriers)
+        check_barrier_array(self.arrival_count, self.num_barriers)
 
     def allocate(self, arena: Arena) -> BarrierRef:
-        arena.needs_sync = True
-        return BarrierRef.initialize(arena.control_words(self.num_barriers, types.integer(64)), self.arrival_count)
+        return BarrierRef.initialize(barrier_words(arena, self.num_barriers), self.arrival_count)

@@ -7,22 +7,14 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mgpu.ir import types
 from mgpu.ir.bindings import Value
 from mgpu.lang import marks
-from mgpu.lang.barriers import BarrierRef, before_thread_sync, check_array_length, check_count
+from mgpu.lang.barriers import BarrierRef, barrier_words, check_barrier_array
 from mgpu.lang.clusters import cluster_collective_mask
 from mgpu.lang.scalars import all_of, select
 from mgpu.lang.scratch import Arena, ScratchKind
-from mgpu.lang.threads import (
-    WARPS_IN_WARPGROUP,
-    ThreadSubset,
-    dimensions,
-    lane_idx,
-    single_thread_predicate,
-    synchronize,
-    warp_idx,
-)
+from mgpu.lang.tcgen05.fences import before_thread_sync
+from mgpu.lang.threads import ThreadSubset, dimensions, lane_idx, single_thread_predicate, synchronize, warp_in
 from mgpu.lang.trace import launch_shape
 
 
@@ -91,8 +83,7 @@ class CollectiveBarrierRef:
             marks.signal("cluster arrival", self.get_ptr(), all_of(single_thread_predicate(scope), predicate))
         # Lane i of the scope's first warp signals block i.
         is_peer = ((self.cluster_mask >> lane_idx()) & 1) != 0
-        warp = warp_idx() if scope == ThreadSubset.BLOCK else warp_idx() % WARPS_IN_WARPGROUP
-        in_first_warp = None if scope == ThreadSubset.WARP else warp == 0
+        in_first_warp = None if scope == ThreadSubset.WARP else warp_in(scope) == 0
         peer = self.barrier.in_block(select(is_peer, lane_idx(), 0))
         peer.arrive(predicate=all_of(is_peer, in_first_warp, predicate))
 
@@ -124,12 +115,10 @@ class ClusterBarrier(ScratchKind):
     leader_tracked: bool = False
 
     def __post_init__(self) -> None:
-        check_count(self.arrival_count, "arrival_count")
-        check_array_length(self.num_barriers)
+        check_barrier_array(self.arrival_count, self.num_barriers)
 
     def allocate(self, arena: Arena) -> CollectiveBarrierRef:
-        arena.needs_sync = True
-        words = arena.control_words(self.num_barriers, types.integer(64))
+        words = barrier_words(arena, self.num_barriers)
         dims = self.collective_dims if isinstance(self.collective_dims, Sequence) else (self.collective_dims,)
         return CollectiveBarrierRef.initialize(
             words, self.arrival_count, dims, launch_shape().cluster, self.leader_tracked

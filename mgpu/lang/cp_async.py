@@ -12,9 +12,8 @@ from mgpu.lang import marks
 from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.array import FragmentedArray, accesses
 from mgpu.lang.array.addressing import View, transformed_view, view_of
-from mgpu.lang.array.fragmented_array import element_indices
 from mgpu.lang.array.slots import Slots
-from mgpu.lang.array.thread_values import presence
+from mgpu.lang.array.thread_values import element_indices, presence
 from mgpu.lang.array.transfers import Transfer, describe_transfer, fill_slots, gathered_shape
 from mgpu.lang.barriers import check_pending_groups
 from mgpu.lang.divisibility import known_divisor
@@ -134,7 +133,7 @@ def _inside(
 def _copy(
     source: View, target: View, element: Type, layout: FragmentedLayout | None, mask: Any, fill: Any, rows: Any
 ) -> None:
-    shape, is_signed = gathered_shape(source, rows), None if types.is_float(element) else False
+    shape, is_signed = gathered_shape(source, rows), types.signedness(element, False)
     layout = layout or coalesced_layout(shape, source.memory.element_bits, default_group())
     is_signed = fill.is_signed if isinstance(fill, FragmentedArray) else is_signed
     reading = describe_transfer(source, shape, layout, mask, rows)

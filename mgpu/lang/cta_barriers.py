@@ -10,7 +10,7 @@ from mgpu.lang.barriers import check_barrier_offset, check_count, check_single_b
 from mgpu.lang.scalars import all_of, i32
 from mgpu.lang.scratch import Arena, ScratchKind
 from mgpu.lang.trace import current_trace
-from mgpu.layouts.groups import WARP_SIZE
+from mgpu.layouts.groups import MAX_THREADS, WARP_SIZE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,5 +62,5 @@ class CtaBarrier(ScratchKind):
     def allocate(self, arena: Arena) -> CtaBarrierRef:
         check_count(self.num_barriers, "num_barriers")
         first = current_trace().reserve_barriers(self.num_barriers)
-        check_count(self.arrival_count, "A CTA barrier's arrival_count", most=1024)
+        check_count(self.arrival_count, "A CTA barrier's arrival_count", most=MAX_THREADS)
         return CtaBarrierRef.initialize(first, self.arrival_count, self.num_barriers)

@@ -5,9 +5,8 @@ import math
 
 import numpy as np
 
-from mgpu.ir import occupancy, ptx, types
+from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Value
-from mgpu.ir.program import Program
 from mgpu.ir.values import memref_ptr
 from mgpu.lang import marks
 from mgpu.lang.control import while_loop
@@ -46,16 +45,3 @@ class GridBarrier(ScratchKind):
     def allocate(self, arena: Arena) -> GridBarrierRef:
         current_trace().is_cooperative = True
         return GridBarrierRef(memref_ptr(Workspace((1,), np.int32).allocate(arena)))
-
-
-def check_resident(program: Program, registers: int | None = None) -> None:
-    """Refuses a cooperative launch whose blocks cannot all run at once. `registers` are each thread's, if known."""
-    target = program.target
-    resource, fitting = min(occupancy.block_limits(program, registers).items(), key=lambda limit: limit[1])
-    limit = f"their {registers} registers a thread" if resource == "registers" else resource
-    if (blocks := math.prod(program.grid)) > fitting * target.multiprocessors:
-        raise ValueError(
-            f"A GridBarrier needs all {blocks:,} blocks to run at once, but {target.name} holds "
-            f"{fitting * target.multiprocessors:,}: {fitting} on each of {target.multiprocessors} multiprocessors, "
-            f"because of {limit}. Launch fewer blocks, and have each loop over several tiles."
-        )

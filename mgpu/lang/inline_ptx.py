@@ -93,4 +93,4 @@ def _is_array(arg: Any) -> bool:
 def _signedness(ty: Any, model: FragmentedArray) -> bool | None:
     if not isinstance(ty, ir.Type):
         return types.is_signed(ty)
-    return None if types.is_float(ty) else model.is_signed is not False
+    return types.signedness(ty, model.is_signed is not False)

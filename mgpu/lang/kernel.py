@@ -12,10 +12,10 @@ from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import func, ir, make_context
 from mgpu.ir.errors import user_errors
 from mgpu.ir.locations import user_locations
+from mgpu.ir.occupancy import check_resident
 from mgpu.ir.program import Inference, Program
 from mgpu.lang import dependent_launch, profiler, threads
 from mgpu.lang.context import LaunchContext
-from mgpu.lang.grid_barrier import check_resident
 from mgpu.lang.reallocation import launch_registers
 from mgpu.lang.scratch import Arena
 from mgpu.lang.spec import KernelSpec, LoweringSemantics

@@ -16,7 +16,7 @@ from mgpu.ir.values import memref_ptr
 from mgpu.lang.addresses import element_bits, is_smem_ref, origin_of, ref_strides
 from mgpu.lang.divisibility import known_divisor
 from mgpu.lang.scalars import Scalar
-from mgpu.layouts.memory import SWIZZLES
+from mgpu.layouts.memory import NO_SWIZZLE, checked_swizzle
 
 ATOM_ROWS = 8
 _Offsets = npt.NDArray[np.int64]
@@ -44,9 +44,7 @@ class SharedOperand:
     def __init__(self, ref: Value, name: str, k_axis: int, swizzle: int) -> None:
         if not is_smem_ref(ref) or ref.type.rank not in (2, 4):
             raise ValueError(f"`{name}` must be a 2-D or a tiled 4-D reference to shared memory, and is {ref.type}.")
-        if swizzle not in SWIZZLES:
-            raise ValueError(f"swizzle must be 32, 64 or 128 bytes, or 16 for none, and is {swizzle}.")
-        self.ref, self.name, self.swizzle = ref, name, swizzle
+        self.ref, self.name, self.swizzle = ref, name, checked_swizzle(swizzle)
         self.element_type = ref.type.element_type
         self._bits = element_bits(ref)
         self._k, self._other = self._bit_offsets(k_axis), self._bit_offsets(1 - k_axis)
@@ -61,9 +59,9 @@ class SharedOperand:
         return offsets
 
     def _check_start(self) -> None:
-        origin, bits = origin_of(self.ref), element_bits(self.ref)
+        origin, bits = origin_of(self.ref), self._bits
         row_bits = 8 * self.swizzle
-        atom_bits = row_bits * ATOM_ROWS if self.swizzle > 16 else row_bits
+        atom_bits = row_bits * ATOM_ROWS if self.swizzle != NO_SWIZZLE else row_bits
         along_row = [known_divisor(position) * step for position, step in origin.dynamic if step == bits]
         across_rows = [known_divisor(position) * step for position, step in origin.dynamic if step != bits]
         unit = min(row_bits, 256) if self.is_k_major else row_bits
@@ -85,7 +83,7 @@ class SharedOperand:
         start = int(other[0] + k[0]) // 8
         if not self.is_k_major and along[0] % (8 * self.swizzle):
             return None
-        if self.swizzle == 16 and not self.is_k_major:
+        if self.swizzle == NO_SWIZZLE and not self.is_k_major:
             return Window(start, next_rows, next_in_row)
         return Window(start, next_in_row, next_rows)
 

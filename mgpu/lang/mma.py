@@ -26,6 +26,11 @@ _FLOAT_OPERANDS = {
 }
 
 
+def warp_splits(m: int, n: int) -> list[int]:
+    """Returns each `m_warps` with which four warps cut an (m, n) result into whole 16x8 tiles."""
+    return [warps for warps in _WARP_SPLITS if m % (16 * warps) == 0 and n % (32 // warps) == 0]
+
+
 class MMALayouts:
     """The layouts of `mma`'s operands: `lhs` is (m, k), `rhs` is (k, n) and `acc` is (m, n).
 
@@ -50,7 +55,7 @@ class MMALayouts:
     @classmethod
     def for_shape(cls, element_type: Any, m: int, n: int) -> "MMALayouts":
         """Returns the split of the warps that fits an (m, n) result and gives each the least to load."""
-        fitting = [warps for warps in _WARP_SPLITS if m % (16 * warps) == 0 and n % (32 // warps) == 0]
+        fitting = warp_splits(m, n)
         if not fitting:
             raise ValueError(f"Four warps cannot split a {m}x{n} result into 16x8 tiles. Pad it to 64x8 or 16x32.")
         return cls(element_type, m_warps=min(fitting, key=lambda warps: m // warps + n * warps // 4))
@@ -77,11 +82,9 @@ def _operand_names(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray)
 
 
 def _layouts_of(acc: FragmentedArray, element: Type) -> MMALayouts:
-    for warps in _WARP_SPLITS:
+    for warps in warp_splits(*acc.shape):
         layouts = MMALayouts(element, m_warps=warps)
-        rows, columns = layouts.acc.base_tile_shape
-        fits = not (acc.shape[0] % rows or acc.shape[1] % columns)
-        if fits and layouts.acc.bind(acc.shape).holds_like(acc.digits):
+        if layouts.acc.bind(acc.shape).holds_like(acc.digits):
             return layouts
     return MMALayouts.for_shape(element, *acc.shape)
 

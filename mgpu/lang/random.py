@@ -10,8 +10,8 @@ from mgpu.ir import types
 from mgpu.ir.bindings import Value, ir, memref
 from mgpu.lang.array import FragmentedArray
 from mgpu.lang.array.core import default_layout
-from mgpu.lang.array.fragmented_array import element_indices
 from mgpu.lang.array.slots import Slots
+from mgpu.lang.array.thread_values import element_indices
 from mgpu.lang.indexing import get_contiguous_strides
 from mgpu.lang.scalars import convert, i32, index, unwrap
 from mgpu.layouts.digits import FragmentedLayout

@@ -2,13 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from mgpu.lang.barriers import Barrier, BarrierRef, check_count
-from mgpu.lang.cluster_barriers import ClusterBarrier
+from mgpu.lang.cluster_barriers import ClusterBarrier, CollectiveBarrierRef
 from mgpu.lang.control import Variable
 from mgpu.lang.refs import memref_slice
 from mgpu.lang.scalars import Scalar, i32, select
@@ -43,14 +43,22 @@ class _Cursor:
         return index, parity
 
 
+# Arrives on a slot's "empty" barrier. The flag says that the warp has just met.
+_Release = Callable[[Any, bool], None]
+
+
+def _release_from_warps(empty: CollectiveBarrierRef, has_met: bool) -> None:
+    (empty.signal if has_met else empty.arrive)(scope=ThreadSubset.WARP)
+
+
 class RingRef:
     """What a body gets for a `Ring`. Each thread keeps its own place, across loops and branches.
 
     `buffers` has all the slots' arrays, stacked.
     """
 
-    def __init__(self, buffers: Any, full: BarrierRef, empty: Any) -> None:
-        self.buffers, self._full, self._empty = buffers, full, empty
+    def __init__(self, buffers: Any, full: BarrierRef, empty: Any, release: _Release) -> None:
+        self.buffers, self._full, self._empty, self._release = buffers, full, empty, release
         self._produced, self._consumed, self._released = (_Cursor(full.num_barriers) for _ in range(3))
 
     def interleaved(self, count: int, position: Any) -> "RingRef":
@@ -83,24 +91,10 @@ class RingRef:
         `after_wgmma` says that only wgmma read the slot, and has just been awaited, so a warp need not meet again.
         """
         index, _ = self._released.advance()
-        self._give_back(self._empty[index], after_wgmma)
-
-    def _give_back(self, empty: Any, has_met: bool) -> None:
-        (empty.signal if has_met else empty.arrive)(scope=ThreadSubset.WARP)
+        self._release(self._empty[index], after_wgmma)
 
     def _slot(self, index: Scalar) -> Slot:
         return Slot(index, jax.tree.map(lambda ref: memref_slice(ref, index), self.buffers), self._full[index])
-
-
-class _TensorCoreRingRef(RingRef):
-    """A ring whose slots the tensor cores give back, in both blocks if they are `paired`."""
-
-    def __init__(self, buffers: Any, full: BarrierRef, empty: BarrierRef, paired: bool) -> None:
-        super().__init__(buffers, full, empty)
-        self._paired = paired
-
-    def _give_back(self, empty: Any, has_met: bool) -> None:
-        commit_arrive(empty, self._paired)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +134,6 @@ class Ring(ScratchKind):
         if self.tensor_cores_release:
             paired = any(launch_shape().cluster[dim] > 1 for dim in dimensions(self.collective_dims))
             freed = Barrier(self.consumers, self.stages).allocate(arena)
-            return _TensorCoreRingRef(arena.own_arrays, full, freed, paired)
+            return RingRef(arena.own_arrays, full, freed, lambda barrier, _: commit_arrive(barrier, paired))
         empty = ClusterBarrier(self.collective_dims, self.consumers * WARPS_IN_WARPGROUP, self.stages).allocate(arena)
-        return RingRef(arena.own_arrays, full, empty)
+        return RingRef(arena.own_arrays, full, empty, _release_from_warps)

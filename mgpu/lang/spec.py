@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 import numbers
 import re
 from collections.abc import Callable
@@ -13,10 +12,10 @@ import jax
 from mgpu.ir.program import Dim3
 from mgpu.lang.scratch import array_shape
 from mgpu.lang.trace import LaunchShape
+from mgpu.layouts.groups import MAX_THREADS
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
-_MAX_THREADS = 1024
 _MAX_CLUSTER_SIZE = 16
 
 
@@ -59,9 +58,9 @@ def _launch_shape(grid: Any, block: Any, cluster: Any) -> LaunchShape:
         _dim3(block, "block", _MAX_BLOCK),
         _dim3(cluster, "cluster", (_MAX_CLUSTER_SIZE,) * 3),
     )
-    if shape.threads > _MAX_THREADS:
-        raise ValueError(f"A block holds at most {_MAX_THREADS} threads, and {shape.block} has {shape.threads}.")
-    if math.prod(shape.cluster) > _MAX_CLUSTER_SIZE:
+    if shape.threads > MAX_THREADS:
+        raise ValueError(f"A block holds at most {MAX_THREADS} threads, and {shape.block} has {shape.threads}.")
+    if shape.cluster_size > _MAX_CLUSTER_SIZE:
         raise ValueError(f"A cluster holds at most {_MAX_CLUSTER_SIZE} blocks, and {shape.cluster} has more.")
     if any(blocks % size for blocks, size in zip(shape.grid, shape.cluster, strict=True)):
         raise ValueError(

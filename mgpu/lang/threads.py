@@ -77,6 +77,11 @@ def warpgroup_idx(sync: bool = True) -> Scalar:
     return current_trace().at_entry(("warpgroup", sync), lambda: warp_idx(sync) >> 2)
 
 
+def warp_in(scope: ThreadSubset) -> Scalar:
+    """Returns the warp's position in its warpgroup, or in its block."""
+    return warp_idx() if scope == ThreadSubset.BLOCK else warp_idx() % WARPS_IN_WARPGROUP
+
+
 def block_idx(dim: Any = None) -> Scalar:
     """Returns the block's position along `dim` of the grid, or in the whole grid with x fastest, as i32."""
     grid = launch_shape().grid
@@ -114,8 +119,7 @@ def single_thread_predicate(scope: ThreadSubset = ThreadSubset.BLOCK) -> Scalar:
     def build() -> Any:
         if scope == ThreadSubset.WARP:
             return _elected_lane()
-        warp = warp_idx() if scope == ThreadSubset.BLOCK else warp_idx() % WARPS_IN_WARPGROUP
-        return (warp == 0) & single_thread_predicate(ThreadSubset.WARP)
+        return (warp_in(scope) == 0) & single_thread_predicate(ThreadSubset.WARP)
 
     return current_trace().at_entry(("single thread", ThreadSubset(scope)), build)
 

@@ -9,19 +9,20 @@ from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.values import bitcast
 from mgpu.lang import marks
-from mgpu.lang.accumulator import WGMMAAccumulator, pin
+from mgpu.lang.accumulator import WGMMAAccumulator
 from mgpu.lang.array import FragmentedArray
 from mgpu.lang.barriers import check_pending_groups
 from mgpu.lang.matrix_descriptors import SharedOperand
 from mgpu.lang.scalars import condition
 from mgpu.lang.trace import launch_shape
+from mgpu.layouts.groups import WARPGROUP_SIZE
 from mgpu.layouts.named import WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_TF32
 
 _M = 64
 _K_BYTES = 32
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
 # The layout of a register operand, by the width of its elements: each register holds 32 bits of a row.
-_REGISTER_LAYOUTS = {32: WGMMA_LAYOUT_TF32, 16: WGMMA_LAYOUT, 8: WGMMA_LAYOUT_8BIT}
+REGISTER_LAYOUTS = {32: WGMMA_LAYOUT_TF32, 16: WGMMA_LAYOUT, 8: WGMMA_LAYOUT_8BIT}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +70,8 @@ class _RegisterOperand:
 
     def fragments(self) -> list[list[Value]]:
         """Returns the four registers that each instruction takes, by block of 64 rows and then by step along K."""
-        array = self.array.to_layout(_REGISTER_LAYOUTS[types.bitwidth(self.element_type)])
-        words = pin([bitcast(register, types.integer(32)) for register in array.registers.flat])
+        array = self.array.to_layout(REGISTER_LAYOUTS[types.bitwidth(self.element_type)])
+        words = ptx.pin([bitcast(register, types.integer(32)) for register in array.registers.flat])
         return [words[i : i + 4] for i in range(0, len(words), 4)]
 
 
@@ -148,7 +149,7 @@ def wgmma(
     reading the result or overwriting an operand. `a` has `b`'s swizzle unless `a_swizzle` gives another.
     """
     targets.require("wgmma", "wgmma", "Blackwell has mgpu.tcgen05.mma, and mgpu.mma runs on every target.")
-    if launch_shape().threads < 128:
+    if launch_shape().threads < WARPGROUP_SIZE:
         raise ValueError(f"wgmma takes a warpgroup of 128 threads, and the block has {launch_shape().threads}.")
     if not isinstance(acc, WGMMAAccumulator):
         raise TypeError("`acc` must be a WGMMAAccumulator. Make one with its zero() or from_registers().")

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -79,23 +78,22 @@ def plan_broadcast(
     strides = [0] * target.rank
     for dim, size, stride in zip(dimensions, source.shape, row_major_strides(source.shape), strict=True):
         strides[dim] = stride if size > 1 else 0
-    in_source = Memory(Memory.digits_of(target.shape, strides), 1, True)
+    in_source = Memory(Memory.digits_of(target.shape, strides), 1, True)  # Its offsets are the source's flat indices.
     added = [dim for dim, stride in enumerate(strides) if not stride]
     try:
         target.drop(added)
     except Straddle:
-        return _broadcast_by_table(source, target, strides, element_bits, scratch), np.arange(target.slots)
+        return _broadcast_by_table(source, target, in_source, element_bits, scratch), np.arange(target.slots)
     needed = dataclasses.replace(target.reduce(added), shape=source.shape)
     plan = plan_convert(source, needed, element_bits, scratch, "This broadcast")
     return plan, needed.slots_at(in_source.offsets(target.slot_offsets))
 
 
 def _broadcast_by_table(
-    source: Layout, target: Layout, strides: Sequence[int], element_bits: int, scratch: Scratch
+    source: Layout, target: Layout, in_source: Memory, element_bits: int, scratch: Scratch
 ) -> ConvertPlan:
     """Handles a target that has no digits, or whose threads lie across the broadcast dimensions' edges."""
-    digits = Memory.digits_of(target.shape, strides)
-    elements = np.where(target.table < 0, -1, Memory(digits, 1, True).offsets(target.dense_table))
+    elements = np.where(target.table < 0, -1, in_source.offsets(target.dense_table))
     held, wanted = _by_lane(source, source.table, target, elements)
     if stays_in_warps(held, wanted):
         threads = source.threads | target.threads
@@ -105,6 +103,6 @@ def _broadcast_by_table(
     if needed > scratch.size_bytes:
         raise ScratchTooSmall("This broadcast", needed, needed, scratch.size_bytes)
     store = Memory(((source.size, 1),), bits, True, alignment_bits=scratch.alignment_bits)
-    load = Memory(digits, bits, True, alignment_bits=scratch.alignment_bits)
+    load = Memory(in_source.digits, bits, True, alignment_bits=scratch.alignment_bits)
     plans = plan_transfer(source, store), plan_transfer(target, load)
     return Staging(source, target, store, load, *plans, offsets(()), needed)

@@ -72,6 +72,10 @@ class FragmentedLayout(abc.ABC):
     def least_shape(self) -> Shape:
         """The smallest shape that the layout fits."""
 
+    @abc.abstractmethod
+    def suits(self, shape: Sequence[int]) -> bool:
+        """Returns whether the layout fits a shape, and speaks of its last two dimensions if it has two."""
+
     def _repr_svg_(self) -> str:
         """A notebook shows this."""
         from mgpu.layouts.pictures import draw  # Pictures are built on this module.
@@ -97,6 +101,9 @@ class OfOneShape(FragmentedLayout):
     @property
     def least_shape(self) -> Shape:
         return self.shape
+
+    def suits(self, shape: Sequence[int]) -> bool:
+        return tuple(shape) == self.shape
 
 
 @dataclasses.dataclass(frozen=True)

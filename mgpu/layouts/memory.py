@@ -8,11 +8,19 @@ import numpy as np
 from mgpu.layouts.arithmetic import ceil_div
 from mgpu.layouts.radix import Table
 
-SWIZZLES = (16, 32, 64, 128)
+NO_SWIZZLE = 16
+SWIZZLES = (NO_SWIZZLE, 32, 64, 128)
 LINE_BITS = 128 * 8  # One row of shared memory's 32 banks.
 CHUNK_BITS = 16 * 8  # What a swizzle moves whole.
 BANK_BITS = 32
 _SECTOR_BITS = 32 * 8
+
+
+def checked_swizzle(swizzle: int | None) -> int:
+    """Returns the width of a swizzle in bytes, with `NO_SWIZZLE` for None."""
+    if (swizzle or NO_SWIZZLE) not in SWIZZLES:
+        raise ValueError(f"swizzle must be 32, 64 or 128 bytes, or None or 16 for none, and is {swizzle!r}.")
+    return int(swizzle or NO_SWIZZLE)
 
 
 def lanes_in_a_pass(access_bits: int) -> int:
@@ -31,7 +39,7 @@ class Memory:
     digits: tuple[tuple[int, int], ...]
     element_bits: int
     shared: bool
-    swizzle: int = 16
+    swizzle: int = NO_SWIZZLE
     alignment_bits: int = 8 * LINE_BITS
 
     @staticmethod
@@ -44,6 +52,11 @@ class Memory:
             elif size != 1:
                 digits.append((size, stride))
         return tuple(digits)
+
+    @property
+    def is_swizzled(self) -> bool:
+        """Whether the swizzle moves anything."""
+        return self.swizzle != NO_SWIZZLE
 
     @property
     def swizzle_period_bits(self) -> int:

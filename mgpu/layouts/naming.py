@@ -1,9 +1,8 @@
 """Names for layouts, as people read them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from mgpu.layouts import named
-from mgpu.layouts.arithmetic import divides
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.tiled import TiledLayout
 
@@ -15,12 +14,6 @@ def shape_text(sizes: Iterable[int], between: str = "x") -> str:
     return between.join(map(str, sizes)) or "a scalar"
 
 
-def fits(spelling: TiledLayout, shape: Sequence[int]) -> bool:
-    """Returns whether a layout divides a shape, and speaks of its last two dimensions if it has two."""
-    tile = spelling.base_tile_shape
-    return min(2, len(shape)) <= len(tile) and divides(tile, shape)
-
-
 def describe(layout: Layout) -> str:
     """Returns a layout's name, or else each axis's digits as size×stride."""
     if layout.is_uniform:
@@ -28,7 +21,7 @@ def describe(layout: Layout) -> str:
     if not layout.has_digits:
         return "an irregular layout"
     for name, spelling in NAMED.items():
-        if fits(spelling, layout.shape) and spelling.bind(layout.shape) == layout:
+        if spelling.suits(layout.shape) and spelling.bind(layout.shape) == layout:
             return name
     axes = dict.fromkeys(digit.axis for digit in layout.digits)
     parts = (

@@ -102,12 +102,9 @@ def merged(digits: Sequence[Digit]) -> tuple[Digit, ...]:
     """Returns digits in their normal form: grouped by axis, with neighbours joined and none of size 1."""
     result: list[Digit] = []
     for digit in (d for axis in Axis for d in digits if d.axis is axis and d.size != 1):
-        if result and (result[-1].axis, result[-1].end, result[-1].partial) == (
-            digit.axis,
-            digit.stride,
-            digit.partial,
-        ):
-            result[-1] = dataclasses.replace(result[-1], size=result[-1].size * digit.size)
+        last = result[-1] if result else None
+        if last and (last.axis, last.end, last.partial) == (digit.axis, digit.stride, digit.partial):
+            result[-1] = dataclasses.replace(last, size=last.size * digit.size)
         else:
             result.append(digit)
     return tuple(result)

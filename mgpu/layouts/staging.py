@@ -8,7 +8,7 @@ import numpy as np
 
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.matrices import MatrixShape
-from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, Memory
+from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, NO_SWIZZLE, Memory
 from mgpu.layouts.radix import Axis, Digit, Straddle, Table, offsets, prime_digits, split_digits
 from mgpu.layouts.transfer import TransferPlan, plan_transfer
 
@@ -31,10 +31,9 @@ class ScratchTooSmall(ValueError):
     def __init__(self, what: str, whole_bytes: int, least_bytes: int, given_bytes: int) -> None:
         in_rounds = f" (or as few as {least_bytes}, in several rounds)" if least_bytes < whole_bytes else ""
         given = f", and has {given_bytes}" if given_bytes else ""
-        super().__init__(
-            f"{what} moves elements between warps, so it needs {whole_bytes} bytes of shared memory{in_rounds}"
-            f"{given}. Pass a buffer of that size as scratch=."
-        )
+        self.cause = f"{what} moves elements between warps, so it needs {whole_bytes} bytes of shared memory"
+        self.cause += f"{in_rounds}{given}."
+        super().__init__(f"{self.cause} Pass a buffer of that size as scratch=.")
         self.whole_bytes, self.least_bytes = whole_bytes, least_bytes
 
 
@@ -75,7 +74,7 @@ def stage(source: Layout, target: Layout, shared: Sequence[Digit], bits: int, sc
     can_swizzle = scratch.alignment_bits >= LINE_BITS and needed * 8 % LINE_BITS == 0
     plans = []
     for order in _storage_orders(source, target, factors, peeled, bits):
-        for swizzle in (16, 128) if can_swizzle else (16,):
+        for swizzle in (NO_SWIZZLE, 128) if can_swizzle else (NO_SWIZZLE,):
             memory = Memory(_memory_digits(order, peeled), bits, True, swizzle, scratch.alignment_bits)
             stores = () if source.has_replicas else scratch.stores
             store = plan_transfer(source, memory, matrices=stores, slots=first_round_slots(source, peeled))

@@ -13,10 +13,10 @@ from mgpu.compiler import batching, dumps
 from mgpu.compiler.pipeline import CompiledKernel
 from mgpu.dialect.pipeline import trace
 from mgpu.ir import types
+from mgpu.ir.occupancy import check_resident
 from mgpu.ir.program import TENSOR_MAP_BYTES, BatchAxis, Program
 from mgpu.ir.targets import Target
 from mgpu.lang.addresses import GLOBAL_ALIGNMENT_BYTES
-from mgpu.lang.grid_barrier import check_resident
 from mgpu.lang.kernel import KernelSpec
 from mgpu.layouts.arithmetic import round_up
 from mgpu.runtime import devices

@@ -6,7 +6,7 @@ from typing import Any
 
 from mgpu.dialect import async_ops, tile_ops
 from mgpu.dialect.barriers import DialectBarrierRef, one_thread
-from mgpu.dialect.buffers import Placed
+from mgpu.dialect.buffers import PLAIN, Placed
 from mgpu.dialect.candidates import Candidates
 from mgpu.dialect.definition import read
 from mgpu.dialect.rules.pointwise import read_as, splat
@@ -20,8 +20,8 @@ from mgpu.lang.indexing import ds
 from mgpu.lang.scalars import condition
 from mgpu.lang.threads import warpgroup_barrier
 from mgpu.lang.transforms import TileTransform
-from mgpu.lang.wgmma import wgmma
-from mgpu.layouts.named import TMA_INDICES_4_LAYOUT, WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_TF32
+from mgpu.lang.wgmma import REGISTER_LAYOUTS, wgmma
+from mgpu.layouts.named import TMA_INDICES_4_LAYOUT, WGMMA_LAYOUT
 
 
 def by_trial(lower: Callable[[Step], Any]) -> Callable[[Step], MemoryCost]:
@@ -45,14 +45,14 @@ def by_trial(lower: Callable[[Step], Any]) -> Callable[[Step], MemoryCost]:
 
 
 def _copy_options(step: Step, smem: Placed | None, indices: Sequence[Any], predicate: Any) -> dict[str, Any]:
-    tiling, swizzle = ((), 16) if smem is None else smem.transforms
+    tiling, swizzle = PLAIN if smem is None else smem.transforms
     entries = zip(indices, read(step.op, "slice_lengths"), strict=True)
     return {
         "gmem_slice": tuple(
             x if length == -1 or isinstance(x, FragmentedArray) else ds(x, length) for x, length in entries
         ),
         "gmem_transform": TileTransform(tiling) if tiling else (),
-        "swizzle": swizzle if swizzle > 16 else None,
+        "swizzle": swizzle,
         "predicate": one_thread(predicate),
     }
 
@@ -105,8 +105,7 @@ def _wgmma_ways(site: Site, candidates: Candidates) -> Iterable[Way]:
     total, *lhs = site.inputs
     operands = [candidates.pin(WGMMA_LAYOUT, total)]
     for tile in lhs:
-        by_width = {8: WGMMA_LAYOUT_8BIT, 32: WGMMA_LAYOUT_TF32}
-        operands.append(candidates.pin(by_width.get(types.bitwidth(tile.element_type), WGMMA_LAYOUT), tile))
+        operands.append(candidates.pin(REGISTER_LAYOUTS.get(types.bitwidth(tile.element_type), WGMMA_LAYOUT), tile))
     return [Way(tuple(operands), (operands[0],), pinned_because="the tensor cores use it")]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from mgpu.dialect import mixing
 from mgpu.dialect.attributes import Transforms, from_layout_attr
 from mgpu.dialect.candidates import Candidates
+from mgpu.dialect.custom_primitive import CUSTOM_PRIMITIVE, shared_refs_among
 from mgpu.dialect.rules.rule import MemoryCost, Rule, Site, Step, Way
 from mgpu.dialect.rules.transfers import require_transforms
 from mgpu.ir.bindings import Operation
@@ -34,8 +35,8 @@ def _primitive_ways(site: Site, candidates: Candidates) -> Iterable[Way]:
 
 
 def _primitive_transforms(op: Operation, position: int) -> list[Transforms]:
-    earlier = len(mixing.shared_refs_among(list(op.operands)[:position]))
-    is_shared = mixing.shared_refs_among([op.operands[position]])
+    earlier = len(shared_refs_among(list(op.operands)[:position]))
+    is_shared = shared_refs_among([op.operands[position]])
     return [Transforms.from_attr(op.attributes["in_transforms"][earlier])] if is_shared else []
 
 
@@ -50,7 +51,7 @@ RULES = {
     mixing.TO_REGISTERS.name: Rule(_register_ways, lambda step: list(step.operands[0].registers.flat)),
     mixing.FROM_REGISTERS.name: Rule(_register_ways, _from_registers),
     # Lowering inlines its block, with these as the arguments.
-    mixing.CUSTOM_PRIMITIVE.name: Rule(
+    CUSTOM_PRIMITIVE.name: Rule(
         _primitive_ways, lambda step: list(step.operands), _primitive_cost, asks_for=_primitive_transforms
     ),
 }

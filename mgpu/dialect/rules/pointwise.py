@@ -18,19 +18,14 @@ _per_slot = functools.partial(one_layout, cost_per_slot=1)
 _ROUNDINGS = {0: Rounding.TO_NEAREST_EVEN, 2: Rounding.TO_POSITIVE_INFINITY, 3: Rounding.TO_ZERO}
 
 
-def signedness(element: Type, signed: bool = True) -> bool | None:
-    """Returns `is_signed` for an array of a tile's elements. Tiles are signless: each op says how it reads them."""
-    return None if types.is_float(element) else signed
-
-
 def read_as(array: FragmentedArray, signed: bool) -> FragmentedArray:
-    """Returns the same bits with a signedness."""
-    return array.astype(array.mlir_dtype, is_signed=signedness(array.mlir_dtype, signed))
+    """Returns the same bits with a signedness. Tiles are signless: each op says how it reads them."""
+    return array.astype(array.mlir_dtype, is_signed=types.signedness(array.mlir_dtype, signed))
 
 
 def splat(value: Value, tile: Type) -> FragmentedArray:
     """Returns the array of a tile whose elements are all one scalar."""
-    return FragmentedArray.splat(value, tile.shape, is_signed=signedness(value.type))
+    return FragmentedArray.splat(value, tile.shape, is_signed=types.signedness(value.type))
 
 
 def _on_each_register(step: Step) -> FragmentedArray:
@@ -56,7 +51,7 @@ def _cast(from_signed: bool = True, to_signed: bool = True) -> Callable[[Step], 
         mode = read(step.op, "roundingmode")
         if mode is not None and mode not in _ROUNDINGS:
             raise NotImplementedError("Tiles round to nearest even, upward or toward zero. Choose one of those.")
-        is_signed = signedness(element, to_signed)
+        is_signed = types.signedness(element, to_signed)
         return read_as(x, from_signed).astype(element, is_signed=is_signed, rounding=_ROUNDINGS.get(mode))
 
     return lower
@@ -71,7 +66,7 @@ def _constant(step: Step) -> FragmentedArray:
 
 def _iota(step: Step) -> FragmentedArray:
     tile, (layout,) = step.op.results[0].type, step.way.results
-    dimension, is_signed = read(step.op, "dimension"), signedness(tile.element_type)
+    dimension, is_signed = read(step.op, "dimension"), types.signedness(tile.element_type)
     return FragmentedArray.broadcasted_iota(tile.element_type, tile.shape, dimension, layout, is_signed=is_signed)
 
 

@@ -16,12 +16,10 @@ from mgpu.ir import types
 from mgpu.ir.bindings import Operation, ir
 from mgpu.ir.values import memref_ptr, ptr_as_memref
 from mgpu.lang.array import FragmentedArray
-from mgpu.lang.array.core import ArrayCore
 from mgpu.lang.array.operators import Operator
 from mgpu.lang.refs import memref_slice
 from mgpu.lang.threads import warpgroup_barrier
 from mgpu.layouts import TCGEN05_LAYOUT, WGMMA_LAYOUT, Layout, Memory, plan_reduce, plan_transfer, rearrange
-from mgpu.layouts.naming import fits
 from mgpu.layouts.radix import Shape
 from mgpu.layouts.staging import BARRIER_COST
 
@@ -83,7 +81,7 @@ def _broadcast_ways(site: Site, candidates: Candidates) -> Iterable[Way]:
     def needed(layout: Layout) -> Layout:
         return Layout(tuple(source.shape), layout.reduce([d for d in range(result.rank) if d not in kept]).digits)
 
-    matrices = [layout.bind(result.shape) for layout in (WGMMA_LAYOUT, TCGEN05_LAYOUT) if fits(layout, result.shape)]
+    matrices = [layout.bind(result.shape) for layout in (WGMMA_LAYOUT, TCGEN05_LAYOUT) if layout.suits(result.shape)]
     suggested = [target for target, small in _mapped(matrices, needed) if small in candidates.of(source)]
     targets = dict.fromkeys([*candidates.of(result), *suggested])
     return [Way((small,), (target,)) for target, small in _mapped(targets, needed)]
@@ -91,9 +89,9 @@ def _broadcast_ways(site: Site, candidates: Candidates) -> Iterable[Way]:
 
 def _broadcast(step: Step) -> FragmentedArray:
     (x,), tile = step.operands, step.op.results[0].type
-    if not isinstance(x, ArrayCore):
+    if not isinstance(x, FragmentedArray):
         return splat(x, tile)
-    return step.operands[0].broadcast_in_dim(tile.shape, _broadcast_dimensions(step.op), step.way.results[0])
+    return x.broadcast_in_dim(tile.shape, _broadcast_dimensions(step.op), step.way.results[0])
 
 
 def _reduced_axes(op: Operation) -> tuple[int, ...]:

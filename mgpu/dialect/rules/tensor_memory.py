@@ -11,19 +11,18 @@ from mgpu.dialect.buffers import PLAIN, Placed
 from mgpu.dialect.candidates import Candidates
 from mgpu.dialect.definition import read
 from mgpu.dialect.rules.asynchronous import by_trial
-from mgpu.dialect.rules.pointwise import signedness
 from mgpu.dialect.rules.rule import MemoryCost, Rule, Site, Step, Way, one_layout
 from mgpu.dialect.rules.transfers import require_transforms
 from mgpu.dialect.tmem_buffers import allocation_of
 from mgpu.ir import types
 from mgpu.ir.bindings import Operation, memref
 from mgpu.lang import launch_control
-from mgpu.lang.barriers import after_thread_sync, before_thread_sync
 from mgpu.lang.control import when
 from mgpu.lang.tcgen05 import allocation, copies, ordering
+from mgpu.lang.tcgen05.fences import meet_in_order
 from mgpu.lang.tcgen05.mma import mma
 from mgpu.lang.tcgen05.ref import matrix_layouts
-from mgpu.lang.threads import WARPS_IN_WARPGROUP, warp_idx, warpgroup_barrier
+from mgpu.lang.threads import ThreadSubset, warp_in, warpgroup_barrier
 from mgpu.layouts import tmem_native_layout
 
 
@@ -32,18 +31,13 @@ def _collective(step: Step) -> bool:
 
 
 def _first_warp() -> Any:
-    return when(warp_idx() % WARPS_IN_WARPGROUP == 0)
-
-
-def _meet() -> None:
-    before_thread_sync(sync_threads=True)
-    after_thread_sync()
+    return when(warp_in(ThreadSubset.WARPGROUP) == 0)
 
 
 def _allocate(step: Step) -> Any:
     with _first_warp():
         allocation.tmem_alloc(step.operands[0], read(step.op, "columns"), _collective(step))
-    _meet()
+    meet_in_order()
     return memref.load(step.operands[0], [])
 
 
@@ -51,7 +45,7 @@ def _free(step: Step) -> None:
     op, offset = allocation_of(step.op.operands[0])
     if offset or op.operands[0].owner.operation.name != tmem_ops.TMEM_ALLOC.name:
         raise ValueError("tmem_dealloc takes what tmem_alloc returned. Scratch is freed when the kernel ends.")
-    _meet()
+    meet_in_order()
     with _first_warp():
         allocation.tmem_dealloc(op.operands[0], read(op, "columns"), read(op, "collective"))
 
@@ -97,7 +91,7 @@ def _transfer_cost(step: Step) -> MemoryCost:
 
 def _load(step: Step) -> Any:
     (ref,) = step.operands
-    return ref.load(step.way.results[0], signedness(ref.dtype))
+    return ref.load(step.way.results[0], types.signedness(ref.dtype))
 
 
 def _copy_matrix(step: Step) -> None:

@@ -6,14 +6,14 @@ from mgpu.dialect import tile_ops
 from mgpu.dialect.attributes import Transforms
 from mgpu.dialect.buffers import Placed
 from mgpu.dialect.definition import read
-from mgpu.dialect.rules.pointwise import read_as, signedness
+from mgpu.dialect.rules.pointwise import read_as
 from mgpu.dialect.rules.rule import MemoryCost, Rule, Step, one_layout
+from mgpu.ir import types
 from mgpu.lang.addresses import is_smem_ref
 from mgpu.lang.array import FragmentedArray, addressing
 from mgpu.lang.array.transfers import Transfer
 from mgpu.lang.threads import commit_shared, warpgroup_barrier
 from mgpu.layouts import Layout
-from mgpu.layouts.matrices import MatrixShape
 
 _SYNCHRONOUS = frozenset({tile_ops.VECTOR_LOAD.name, tile_ops.VECTOR_STORE.name, tile_ops.WITH_TRANSFORMS.name})
 
@@ -28,36 +28,30 @@ def _options(step: Step, placed: Placed, mask: Any) -> dict[str, Any]:
     }
 
 
-def _cost(step: Step, placed: Placed, layout: Layout, matrices: tuple[MatrixShape, ...]) -> MemoryCost:
+def _cost(step: Step, placed: Placed, layout: Layout, is_store: bool) -> MemoryCost:
     view = addressing.view_of(placed.ref, placed.transforms.swizzle, len(placed.transforms.tiling))
-    plan, _ = Transfer(view, layout, None, None).plan(
-        read(step.op, "optimized", False), matrices=matrices, stagger=True
-    )
+    transfer = Transfer(view, layout, None, None)
+    plan, _ = (transfer.plan_store if is_store else transfer.plan_load)(read(step.op, "optimized", False))
     means = "matrix instructions" if plan.matrix else "accesses"
     width = len(plan.accesses[0].slots) * view.memory.element_bits / 8
-    if view.memory.shared:
-        quality = plan.bank_conflicts
-    else:
-        quality = (
-            f"{plan.conflict_factor:.2g} times the least memory traffic" if plan.conflict_factor > 1 else "coalesced"
-        )
+    traffic = f"{plan.conflict_factor:.2g} times the least memory traffic" if plan.conflict_factor > 1 else "coalesced"
+    quality = plan.bank_conflicts if view.memory.shared else traffic
     return MemoryCost(plan.cost, f"{len(plan.accesses)} {means} of {width:g} bytes a thread, {quality}")
 
 
 def _load_cost(step: Step) -> MemoryCost:
-    return _cost(step, step.operands[0], step.way.results[0], addressing.load_matrices())
+    return _cost(step, step.operands[0], step.way.results[0], is_store=False)
 
 
 def _load(step: Step) -> FragmentedArray:
     source, mask = step.named
-    is_signed = signedness(source.ref.type.element_type)
+    is_signed = types.signedness(source.ref.type.element_type)
     options = _options(step, source, mask)
     return FragmentedArray.load_tiled(source.ref, layout=step.way.results[0], is_signed=is_signed, **options)
 
 
 def _store_cost(step: Step) -> MemoryCost:
-    layout = step.way.operands[0]
-    return _cost(step, step.operands[1], layout, () if layout.has_replicas else addressing.store_matrices())
+    return _cost(step, step.operands[1], step.way.operands[0], is_store=True)
 
 
 def _store(step: Step) -> None:

@@ -14,7 +14,7 @@ from mgpu.lang.array.thread_values import offset_type, per_thread, split_index
 from mgpu.lang.scalars import convert
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED, MatrixShape
-from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, SWIZZLES, Memory
+from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, Memory, checked_swizzle
 from mgpu.layouts.radix import Shape, Table
 from mgpu.layouts.transfer import Access, TransferPlan
 
@@ -56,8 +56,6 @@ class View:
 def view_of(ref: Value, swizzle: int | None = None, tiling_rank: int | None = 0) -> View:
     """Reads a reference whose last `tiling_rank` dimensions are a tile; None means half of them."""
     ty = ref_type(ref)
-    if (swizzle or 16) not in SWIZZLES:
-        raise ValueError(f"A swizzle is one of {SWIZZLES} bytes, where 16 or None means none, and not {swizzle}.")
     if (tiling_rank is None and ty.rank % 2) or not 0 <= 2 * (tiling_rank or 0) <= ty.rank:
         raise ValueError(
             f"A tiled reference has counts of tiles and then a tile's shape, which {tuple(ty.shape)} cannot be with "
@@ -71,7 +69,7 @@ def view_of(ref: Value, swizzle: int | None = None, tiling_rank: int | None = 0)
     )
     pointer = memref_ptr(ref)
     shared = pointer.type.address_space in (types.SHARED_SPACE, types.CLUSTER_SPACE)
-    memory = Memory(_flatten(dimensions), element_bits(ref), shared, swizzle or 16, known_alignment(ref))
+    memory = Memory(_flatten(dimensions), element_bits(ref), shared, checked_swizzle(swizzle), known_alignment(ref))
     return View(pointer, dimensions, memory)
 
 
@@ -148,7 +146,7 @@ class Addresses:
     def of(self, access: Access) -> tuple[Value, Value | None]:
         """Returns a byte's address, and for an access narrower than a byte its bit in that byte."""
         memory, base = self._memory, self._plan.bases[access.base]
-        inner = access.offset % memory.swizzle_period_bits if memory.swizzle > 16 else 0
+        inner = access.offset % memory.swizzle_period_bits if memory.is_swizzled else 0
         if memory.alignment_bits >= CHUNK_BITS and (base % CHUNK_BITS + inner % CHUNK_BITS < CHUNK_BITS).all():
             inner -= inner % CHUNK_BITS
         if self._unit == 1:
@@ -176,20 +174,20 @@ class Addresses:
     def _locate(self, base: int, inner: int, slot: int | None) -> tuple[Value, Value | None]:
         memory, pointer = self._memory, self._pointer
         is_aligned = memory.alignment_bits >= memory.swizzle_period_bits
-        if memory.swizzle > 16 and is_aligned and slot is None and self._is_xor(self._plan.bases[base], inner):
+        if memory.is_swizzled and is_aligned and slot is None and self._is_xor(self._plan.bases[base], inner):
             offset = self._swizzled_base(base) ^ int(memory.swizzled(inner)) // self._unit  # type: ignore[arg-type]
         else:
             offset = self._base(base) + inner // self._unit
             if self._row_offset is not None and slot is not None:
                 offset += self._in_units(convert(self._row_offset(slot), self._type))
-            if memory.swizzle > 16 and memory.shared and not is_aligned:
+            if memory.is_swizzled and memory.shared and not is_aligned:
                 start = (
                     convert(llvm.ptrtoint(self._type, pointer), self._type)
                     % (memory.swizzle_period_bits // 8)
                     * (8 // self._unit)
                 )
                 offset = self._swizzle(offset + start) - start
-            elif memory.swizzle > 16:
+            elif memory.is_swizzled:
                 offset = self._swizzle(offset)
         if self._unit == 1:
             return getelementptr(pointer, [offset >> 3], types.integer(8)), convert(offset & 7, types.integer(32))

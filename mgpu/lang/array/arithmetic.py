@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from mgpu.ir import types
-from mgpu.ir.bindings import arith, ir
+from mgpu.ir.bindings import arith
 from mgpu.lang.array import unreduced
 from mgpu.lang.array.core import ArrayCore
 from mgpu.lang.array.elementwise import OPERATIONS
@@ -108,7 +108,7 @@ class Arithmetic(ArrayCore):
         typed = next((x for x in (on_true, on_false) if isinstance(x, ArrayCore)), None)
         if typed is None:
             scalar = unify(on_true, on_false)[0]
-            typed = self.splat(scalar, (), is_signed=None if isinstance(scalar.type, ir.FloatType) else True)
+            typed = self.splat(scalar, (), is_signed=types.signedness(scalar.type))
         arrays: list[Any] = [self, typed._operand(on_true), typed._operand(on_false)]
         for array in arrays:
             unreduced.check_distributes("select", array.digits.unreduced_operation)

@@ -104,6 +104,12 @@ class ArrayCore:
             values = [slots.element(0)]
         else:
             values = [slots.take(range(start, start + length)) for start in range(0, digits.slots, length)]
+        return cls._of_registers(values, shape, layout, is_signed)
+
+    @classmethod
+    def _of_registers(
+        cls, values: Sequence[Value], shape: Sequence[int], layout: FragmentedLayout, is_signed: bool | None
+    ) -> Self:
         registers = register_array(values, layout.registers_shape(tuple(shape)))
         return cls(_registers=registers, _layout=layout, _is_signed=is_signed)
 
@@ -131,8 +137,7 @@ class ArrayCore:
         unreduced.check_splat(value, digits.unreduced_operation)
         if not digits.is_uniform:
             value = vector.broadcast(ir.VectorType.get((digits.vector_length,), value.type), value)
-        registers = register_array([value] * (digits.slots // digits.vector_length), layout.registers_shape(shape))
-        return cls(_registers=registers, _layout=layout, _is_signed=is_signed)
+        return cls._of_registers([value] * (digits.slots // digits.vector_length), shape, layout, is_signed)
 
     def to_layout(self, new_layout: FragmentedLayout, *, scratch: Value | None = None) -> Self:
         """Returns the same array in any other layout, by the cheapest plan.
@@ -143,8 +148,7 @@ class ArrayCore:
         if source.is_uniform:
             return self._spread(self.shape, new_layout, scratch)
         if source == target:
-            registers = self.registers.reshape(new_layout.registers_shape(self.shape))
-            return type(self)(_registers=registers, _layout=new_layout, _is_signed=self.is_signed)
+            return self._of_registers(list(self.registers.flat), self.shape, new_layout, self.is_signed)
         if (source.partial_mask or target.partial_mask) and (
             not source.holds_like(target) or source.unreduced_operation != target.unreduced_operation
         ):
@@ -172,9 +176,7 @@ class ArrayCore:
 
         Floats that an integer or a float of 8 bits or fewer cannot hold saturate.
         """
-        ty = types.as_ir_type(new_dtype)
-        if is_signed is None and not isinstance(new_dtype, ir.Type):
-            is_signed = types.is_signed(new_dtype)
+        ty, is_signed = types.as_ir_type(new_dtype), types.signedness_given(new_dtype, is_signed)
         if rounding is not None and not types.is_float(ty):
             raise ValueError(f"`rounding` is for conversions to floats. To round to {ty}, call round or floor first.")
         if ty != self.mlir_dtype:
@@ -192,9 +194,7 @@ class ArrayCore:
 
     def bitcast(self, elt: Any, *, output_is_signed: bool | None = None) -> Self:
         """Reads each element's bits as another type of the same width."""
-        ty = types.as_ir_type(elt)
-        if output_is_signed is None and not isinstance(elt, ir.Type):
-            output_is_signed = types.is_signed(elt)
+        ty, output_is_signed = types.as_ir_type(elt), types.signedness_given(elt, output_is_signed)
         unreduced.check_distributes("bitcast", self.digits.unreduced_operation)
         if types.bitwidth(ty) != types.bitwidth(self.mlir_dtype):
             raise ValueError(f"Cannot bitcast {self.mlir_dtype} to {ty}: their widths differ. Use astype to convert.")
@@ -209,9 +209,7 @@ class ArrayCore:
         if isinstance(other, (numbers.Real, np.generic)):
             other = types.c(other if isinstance(other, numbers.Integral) else float(other), self.mlir_dtype)  # type: ignore[arg-type]
         if isinstance(other, ir.Value):
-            is_signed = (
-                self.is_signed if other.type == self.mlir_dtype else None if types.is_float(other.type) else True
-            )
+            is_signed = self.is_signed if other.type == self.mlir_dtype else types.signedness(other.type)
             other = self.splat(other, (), is_signed=is_signed)
         if not isinstance(other, type(self)):
             raise TypeError(f"Expected a FragmentedArray, a scalar or a number, and got {type(other).__name__}.")

@@ -1,49 +1,22 @@
 """The array type that kernels use, with its constructors and its element-by-element views."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from mgpu.ir import types
-from mgpu.ir.bindings import Type, Value, ir
-from mgpu.lang import groups
+from mgpu.ir.bindings import Value, ir
 from mgpu.lang.array import unreduced
 from mgpu.lang.array.core import bind, default_layout, register_array
 from mgpu.lang.array.shaping import checked_axes
 from mgpu.lang.array.slots import Slots
-from mgpu.lang.array.thread_values import per_thread, presence, split_index
+from mgpu.lang.array.thread_values import element_indices, presence
 from mgpu.lang.array.transfers import Transfers
 from mgpu.lang.control import if_else
 from mgpu.lang.printing import debug_print
 from mgpu.lang.scalars import unwrap, wrap
 from mgpu.layouts.digits import FragmentedLayout, Layout
-
-
-def element_indices(layout: Layout, ty: Type) -> Iterator[tuple[Any, ...]]:
-    """Yields the coordinates of the element in each of this thread's slots."""
-    if layout.is_uniform and layout.size > 1:
-        raise ValueError("A splat layout cannot hold one value for each position. Choose another layout.")
-    if not layout.shape:
-        yield ()
-        return
-    groups.check_fits(layout.threads)
-    if not layout.has_digits:
-        flats = (per_thread(column, ty, layout.threads) for column in layout.dense_table.T)
-        yield from (tuple(split_index(flat, layout.shape)) for flat in flats)
-        return
-    starts = np.array(np.unravel_index(layout.thread_offsets, layout.shape))
-    steps = np.array(np.unravel_index(layout.slot_offsets, layout.shape))
-    if (starts.max(axis=1) + steps.max(axis=1) >= layout.shape).any():
-        # A thread's start plus a slot's step can carry into the next row.
-        first = per_thread(layout.thread_offsets, ty, layout.threads)
-        yield from (tuple(split_index(first + step, layout.shape)) for step in layout.slot_offsets.tolist())
-        return
-    bases = [per_thread(start, ty, layout.threads) for start in starts]
-    coordinate = functools.cache(lambda dim, step: bases[dim] + step)
-    yield from (tuple(coordinate(dim, step) for dim, step in enumerate(slot)) for slot in steps.T.tolist())
 
 
 def _each_element(layout: Layout, fn: Callable[[int, tuple[Any, ...]], Any], first_only: bool = False) -> list[Any]:

@@ -45,9 +45,9 @@ def _opaque(register: Value) -> Value:
     if types.bitwidth(element) in (1, 32, 64):
         slots = Slots([register])
         parts = [slots.element(slot) for slot in range(length_of(register))]
-        fresh = Slots(ptx.emit("", part, results=[element], tied=1)[0] for part in parts)
+        fresh = Slots(ptx.pin([part])[0] for part in parts)
         return fresh.element(0) if register.type == element else fresh.take(range(len(parts)))
-    return from_words([ptx.emit("", w, results=[w.type], tied=1)[0] for w in words_of(register)], register.type)
+    return from_words([ptx.pin([word])[0] for word in words_of(register)], register.type)
 
 
 def copy_tiled(src: Value, dst: Value, swizzle: int = 16) -> None:
@@ -57,9 +57,10 @@ def copy_tiled(src: Value, dst: Value, swizzle: int = 16) -> None:
     tiled, plain = (src, dst) if is_smem_ref(src) else (dst, src)
     tiling_rank = ref_type(tiled).rank - ref_type(plain).rank
     layout = coalesced_layout(view_of(plain).shape, element_bits(plain), groups.default_group())
-    options = [(swizzle, tiling_rank) if ref is tiled else (None, 0) for ref in (src, dst)]
-    is_signed = None if types.is_float(ref_type(src).element_type) else False
-    array = FragmentedArray.load_tiled(
-        src, options[0][0], tiling_rank=options[0][1], layout=layout, is_signed=is_signed, optimized=False
-    )
-    array.store_tiled(dst, options[1][0], optimized=False, tiling_rank=options[1][1])
+    is_signed = types.signedness(ref_type(src).element_type, False)
+
+    def storage(ref: Value) -> dict[str, Any]:
+        return {"swizzle": swizzle, "tiling_rank": tiling_rank} if ref is tiled else {"swizzle": None, "tiling_rank": 0}
+
+    array = FragmentedArray.load_tiled(src, layout=layout, is_signed=is_signed, optimized=False, **storage(src))
+    array.store_tiled(dst, optimized=False, **storage(dst))

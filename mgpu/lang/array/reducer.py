@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 
 from mgpu.ir import types
-from mgpu.ir.bindings import Value, arith, ir
+from mgpu.ir.bindings import Value, arith
 from mgpu.lang.array.core import bind
 from mgpu.lang.array.fragmented_array import FragmentedArray
 from mgpu.lang.array.operators import Operator
@@ -36,8 +36,7 @@ class Reducer:
     ) -> None:
         self._operator, self._type = Operator.named(op, nan_propagate), types.as_ir_type(dtype)
         self._axes, self._rank = tuple(sorted(checked_axes(axis, len(shape)))), len(shape)
-        if is_signed is None and not isinstance(dtype, ir.Type):
-            is_signed = types.is_signed(dtype)
+        is_signed = types.signedness_given(dtype, is_signed)
         working = self._operator.working_type(self._type)
         if padded(bind(layout, shape), self._axes) is None:
             layout = splittable(layout, tuple(shape), self._axes, max(8, types.bitwidth(working)))

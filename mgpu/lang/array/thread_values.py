@@ -1,7 +1,7 @@
-"""Turning a plan's per-thread tables into arithmetic on the thread index."""
+"""Turning the per-thread tables of layouts and plans into arithmetic on the thread index."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -118,3 +118,27 @@ def split_index(flat: Value, sizes: Sequence[int]) -> list[Any]:
         coordinates.append(arith.remui(flat, divisor))
         flat = arith.divui(flat, divisor)
     return [convert(value, flat.type) for value in (flat, *reversed(coordinates))][: len(sizes)]
+
+
+def element_indices(layout: Layout, ty: Type) -> Iterator[tuple[Any, ...]]:
+    """Yields the coordinates of the element in each of this thread's slots."""
+    if layout.is_uniform and layout.size > 1:
+        raise ValueError("A splat layout cannot hold one value for each position. Choose another layout.")
+    if not layout.shape:
+        yield ()
+        return
+    groups.check_fits(layout.threads)
+    if not layout.has_digits:
+        flats = (per_thread(column, ty, layout.threads) for column in layout.dense_table.T)
+        yield from (tuple(split_index(flat, layout.shape)) for flat in flats)
+        return
+    starts = np.array(np.unravel_index(layout.thread_offsets, layout.shape))
+    steps = np.array(np.unravel_index(layout.slot_offsets, layout.shape))
+    if (starts.max(axis=1) + steps.max(axis=1) >= layout.shape).any():
+        # A thread's start plus a slot's step can carry into the next row.
+        first = per_thread(layout.thread_offsets, ty, layout.threads)
+        yield from (tuple(split_index(first + step, layout.shape)) for step in layout.slot_offsets.tolist())
+        return
+    bases = [per_thread(start, ty, layout.threads) for start in starts]
+    coordinate = functools.cache(lambda dim, step: bases[dim] + step)
+    yield from (tuple(coordinate(dim, step) for dim, step in enumerate(slot)) for slot in steps.T.tolist())

@@ -52,6 +52,15 @@ class Transfer:
             )
         return plan, Addresses(self.view.pointer, memory, self.layout, plan, self.row_offset)
 
+    def plan_load(self, optimized: bool) -> tuple[TransferPlan, Addresses]:
+        """Plans a load with every means that the target has."""
+        return self.plan(optimized, matrices=addressing.load_matrices(), stagger=True)
+
+    def plan_store(self, optimized: bool) -> tuple[TransferPlan, Addresses]:
+        """Plans a plain store likewise. Replicas need volatile stores, which stmatrix is not."""
+        matrices = () if self.layout.has_replicas else addressing.store_matrices()
+        return self.plan(optimized, matrices=matrices, stagger=True)
+
 
 def describe_transfer(view: View, shape: Shape, layout: FragmentedLayout, mask: Any, rows: Any) -> Transfer:
     """Checks the shapes, and brings a mask and row indices to the array's layout."""
@@ -151,7 +160,7 @@ class Transfers(Reducing):
         is_signed = False if stored != element else is_signed
         transfer = describe_transfer(view, shape, layout, mask, rows)
         filler = None if transfer.mask is None else fill_slots(cls, fill, element, is_signed, shape, layout)
-        plan, addresses = transfer.plan(optimized, matrices=addressing.load_matrices(), stagger=True)
+        plan, addresses = transfer.plan_load(optimized)
         vectors = accesses.load(plan, addresses, stored, transfer.mask, filler)
         slots = Slots(vectors, [slot for access in plan.accesses for slot in access.slots])
         loaded = cls.from_slots(slots, shape, layout, is_signed)
@@ -205,8 +214,7 @@ class Transfers(Reducing):
             write = atomics.atomic_writer(atomic, self.mlir_dtype, self.is_signed)
             _store_once(transfer, slots, write, optimized, WIDEST_ACCESS_BITS)
             return
-        matrices = () if replicas else addressing.store_matrices()
-        plan, addresses = transfer.plan(optimized, matrices=matrices, stagger=True)
+        plan, addresses = transfer.plan_store(optimized)
         vectors = [slots.take(access.slots) for access in plan.accesses]
         accesses.store(plan, addresses, vectors, accesses.plain_writer(replicas), transfer.mask)
 

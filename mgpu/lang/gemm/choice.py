@@ -5,7 +5,10 @@ from typing import Any, Literal
 import numpy as np
 
 from mgpu.ir.targets import Target
-from mgpu.lang.gemm.operands import NO_SWIZZLE, Storage
+from mgpu.lang.gemm.operands import Storage
+from mgpu.lang.mma import warp_splits
+from mgpu.layouts.memory import NO_SWIZZLE
+from mgpu.layouts.tensor_memory import TMEM_MAX_COLS
 
 Unit = Literal["tcgen05", "wgmma", "mma.sync", "fma"]
 
@@ -23,7 +26,6 @@ _MMA_FEATURES = {
     "bfloat16": "bf16",
     **dict.fromkeys(("float16", "int8", "uint8", *FP8)),
 }
-_TENSOR_MEMORY_COLUMNS = 512
 
 
 def mma_type(dtype: np.dtype[Any], target: Target) -> np.dtype[Any]:
@@ -46,8 +48,7 @@ def choose_unit(target: Target, a: Storage, b: Storage, accumulator: np.dtype[An
             return "wgmma"
         # With 64 rows, each half of the columns is a product of its own.
         step = 16 if m == 128 else max(32, 2 * b.tiling[1] * (b.k_axis == 0))
-        fits = m in (64, 128) and n % step == 0 and n <= _TENSOR_MEMORY_COLUMNS and accumulator.itemsize == 4
+        fits = m in (64, 128) and n % step == 0 and n <= TMEM_MAX_COLS and accumulator.itemsize == 4
         if fits and ("tcgen05 int8" if is_integer else "tcgen05") in features:
             return "tcgen05"
-    fits = any(m % (16 * warps) == 0 == n % (32 // warps) for warps in (1, 2, 4))
-    return "mma.sync" if fits and k % max(8, 32 // mma_type(dtype, target).itemsize) == 0 else "fma"
+    return "mma.sync" if warp_splits(m, n) and k % max(8, 32 // mma_type(dtype, target).itemsize) == 0 else "fma"

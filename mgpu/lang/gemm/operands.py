@@ -14,8 +14,7 @@ from mgpu.lang.indexing import tile_shape
 from mgpu.lang.matrix_descriptors import ATOM_ROWS
 from mgpu.lang.refs import memref_slice, memref_transpose
 from mgpu.layouts.digits import FragmentedLayout
-
-NO_SWIZZLE = 16
+from mgpu.layouts.memory import NO_SWIZZLE
 
 
 @dataclasses.dataclass(frozen=True)

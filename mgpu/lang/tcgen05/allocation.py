@@ -10,15 +10,16 @@ from mgpu.ir.bindings import Value, memref
 from mgpu.ir.program import Allocation
 from mgpu.ir.values import memref_ptr
 from mgpu.lang.addresses import is_smem_ref
-from mgpu.lang.barriers import before_thread_sync
 from mgpu.lang.control import when
 from mgpu.lang.scalars import i32, index
 from mgpu.lang.scratch import Arena, ScratchKind
+from mgpu.lang.tcgen05.fences import before_thread_sync
 from mgpu.lang.tcgen05.ordering import cta_group, require_tcgen05
 from mgpu.lang.tcgen05.ref import TMEMRef
 from mgpu.lang.threads import block_barrier, cluster_barrier, warp_idx
 from mgpu.lang.trace import current_trace, launch_shape
 from mgpu.layouts.arithmetic import round_up
+from mgpu.layouts.groups import WARP_SIZE
 from mgpu.layouts.tensor_memory import TMEM_MAX_COLS, TMEMLayout, allocated_columns, natural_layout
 
 _COLUMN_ALIGNMENT = 8
@@ -117,7 +118,7 @@ class _Block:
                 "Collective TMEM allocations are only supported for clusters with an even number of blocks in them. "
                 "Pass cluster=(2, 1, 1)."
             )
-        if launch_shape().threads < 32:
+        if launch_shape().threads < WARP_SIZE:
             raise ValueError("A whole warp allocates tensor memory, so the block needs at least 32 threads.")
         if self._columns > TMEM_MAX_COLS:
             sizes = ", ".join(f"{request._columns} for {request.shape}" for request in requests)

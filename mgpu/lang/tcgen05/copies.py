@@ -4,13 +4,14 @@ import itertools
 
 from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Value
-from mgpu.lang.barriers import after_thread_sync
 from mgpu.lang.matrix_descriptors import SharedOperand
 from mgpu.lang.refs import memref_slice
 from mgpu.lang.tcgen05.descriptors import matrix_descriptor
+from mgpu.lang.tcgen05.fences import after_thread_sync
 from mgpu.lang.tcgen05.ordering import cta_group
 from mgpu.lang.tcgen05.ref import TMEMRef
 from mgpu.layouts import tensor_memory
+from mgpu.layouts.memory import NO_SWIZZLE
 
 _BLOCK_COLUMNS = 4  # 128 bits.
 
@@ -59,7 +60,7 @@ def _copy_blocks(smem_ref: Value, tmem_ref: TMEMRef, collective: bool, form: str
         )
     after_thread_sync()
     for number, (column, row) in enumerate(itertools.product(range(counts[1]), range(counts[0]))):
-        block = SharedOperand(memref_slice(smem_ref, (row, column)), "smem_ref", k_axis=1, swizzle=16)
+        block = SharedOperand(memref_slice(smem_ref, (row, column)), "smem_ref", k_axis=1, swizzle=NO_SWIZZLE)
         _copy(group, form, block, 0, width, tmem_ref.at(number * _BLOCK_COLUMNS))
 
 

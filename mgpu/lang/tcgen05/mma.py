@@ -1,22 +1,24 @@
 """`tcgen05.mma`: one thread starts a product that accumulates in tensor memory."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mgpu.ir import types
 from mgpu.ir.bindings import Type, Value
-from mgpu.lang.barriers import after_thread_sync
+from mgpu.ir.errors import requirements_of
+from mgpu.ir.ptx import Instruction
 from mgpu.lang.matrix_descriptors import SharedOperand
 from mgpu.lang.scalars import condition, i32
 from mgpu.lang.tcgen05.descriptors import InstructionForm, matrix_descriptor
+from mgpu.lang.tcgen05.fences import after_thread_sync
 from mgpu.lang.tcgen05.ordering import cta_group
 from mgpu.lang.tcgen05.ref import TMEMRef
-from mgpu.lang.tma.copies import Instruction
 from mgpu.layouts import tensor_memory
 from mgpu.layouts.arithmetic import round_up
 
 _STEP_BITS = 256  # What one instruction reads of each row of `a`.
 _WIDEST = 256
 _SCALES_PER_COLUMN, _INDICES_PER_COLUMN = 4, 16
+_require = requirements_of("tcgen05.mma")
 
 
 class _Span(NamedTuple):
@@ -31,11 +33,6 @@ class _Span(NamedTuple):
 def sparse_group_elems(element_type: Type) -> int:
     """Returns the length of the runs of a sparse row that two indices of its metadata describe."""
     return {32: 2, 4: 8}.get(types.bitwidth(element_type), 4)
-
-
-def _require(holds: Any, requirement: str) -> None:
-    if not holds:
-        raise ValueError(f"tcgen05.mma needs {requirement}.")
 
 
 def mma(

@@ -5,8 +5,8 @@ from typing import Any
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value
 from mgpu.lang import marks
-from mgpu.lang.barriers import after_thread_sync, before_thread_sync
 from mgpu.lang.scalars import all_of, i32
+from mgpu.lang.tcgen05.fences import meet_in_order
 from mgpu.lang.threads import cluster_idx
 from mgpu.lang.trace import current_trace, launch_shape
 
@@ -53,13 +53,11 @@ def commit_tmem() -> None:
     """Waits for the warpgroup's stores to tensor memory, so that any of its threads may then have them read."""
     require_tcgen05("commit_tmem")
     ptx.emit("tcgen05.wait::st.sync.aligned;")
-    before_thread_sync(sync_threads=True)
-    after_thread_sync()
+    meet_in_order()
 
 
 def wait_load_tmem() -> None:
     """Waits for the warpgroup's loads from tensor memory, so that any of its threads may then have it rewritten."""
     require_tcgen05("wait_load_tmem")
     ptx.emit("tcgen05.wait::ld.sync.aligned;")
-    before_thread_sync(sync_threads=True)
-    after_thread_sync()
+    meet_in_order()

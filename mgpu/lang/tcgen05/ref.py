@@ -7,7 +7,6 @@ from typing import Any
 
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value, ir
-from mgpu.lang.accumulator import pin
 from mgpu.lang.array import FragmentedArray
 from mgpu.lang.array.core import bind
 from mgpu.lang.array.slots import Slots, from_words, words_of
@@ -17,7 +16,7 @@ from mgpu.lang.indexing import parse_indices
 from mgpu.lang.printing import debug_print
 from mgpu.lang.scalars import i32
 from mgpu.lang.tcgen05.ordering import require_tcgen05
-from mgpu.lang.threads import WARPS_IN_WARPGROUP, warp_idx
+from mgpu.lang.threads import ThreadSubset, warp_in
 from mgpu.layouts import TCGEN05_LAYOUT, WARP_SIZE, WGMMA_LAYOUT, FragmentedLayout, TiledLayout
 from mgpu.layouts.tensor_memory import TMEMLayout, fa_m64_collective_layout, sparse_meta_layout
 from mgpu.layouts.tensor_memory_transfer import ROW_PER_THREAD, TMEMAccess, TMEMPlan, plan_tmem_transfer
@@ -92,7 +91,7 @@ class TMEMRef:
 
     def _address_of(self, access: TMEMAccess) -> Value:
         thread_in_warpgroup()  # Refuses a block without whole warpgroups.
-        return self.at(access.column, access.lane) + (warp_idx() % WARPS_IN_WARPGROUP * WARP_SIZE << _LANE_SHIFT)
+        return self.at(access.column, access.lane) + (warp_in(ThreadSubset.WARPGROUP) * WARP_SIZE << _LANE_SHIFT)
 
     def load(
         self, layout: FragmentedLayout | None = None, is_signed: bool | None = None, reduce: str | None = None
@@ -114,7 +113,7 @@ class TMEMRef:
             loaded = ptx.emit(text, self._address_of(access), results=[types.integer(32)] * (count + bool(suffix)))
             words, extremes = words + loaded[:count], extremes + loaded[count:]
         ptx.emit("tcgen05.wait::ld.sync.aligned;")
-        ready, piece = pin(words + extremes), ir.VectorType.get((plan.per_word,), self.dtype)
+        ready, piece = ptx.pin(words + extremes), ir.VectorType.get((plan.per_word,), self.dtype)
         slots = Slots([from_words([word], piece) for word in ready[: len(words)]], plan.slots)
         array = FragmentedArray.from_slots(slots, self.shape, plan.layout, is_signed).to_layout(layout)
         if reduce is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value
+from mgpu.ir.ptx import Instruction
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang import marks, scalars
 from mgpu.lang.addresses import element_bits, is_smem_ref, known_alignment
@@ -24,26 +25,6 @@ from mgpu.lang.trace import current_trace, launch_shape
 from mgpu.lang.transforms import MemRefTransform
 
 _MAX_UNROLLED = 8
-
-
-class Instruction:
-    """Numbers the operands of one instruction as its text is put together."""
-
-    def __init__(self) -> None:
-        self._operands: list[Value] = []
-
-    def operand(self, value: Value) -> str:
-        """Returns the text that stands for a value."""
-        self._operands.append(value)
-        return f"${len(self._operands) - 1}"
-
-    def vector(self, values: Sequence[Any], bits: int = 32) -> str:
-        """Returns the text that stands for a list of integers."""
-        return "{" + ", ".join(self.operand(scalars.convert(value, types.integer(bits))) for value in values) + "}"
-
-    def emit(self, text: str, predicate: Value | None) -> None:
-        """Emits the instruction."""
-        ptx.emit(text, *self._operands, predicate=predicate)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,7 +82,7 @@ class Copy:
         if self.smem_ref is not None:
             smem = f"[{instruction.operand(getelementptr(memref_ptr(self.smem_ref), [i32(smem_offset)], byte))}]"
         if plan.spec is not None:
-            gmem = f"[{instruction.operand(tensor_map(plan.spec))}, {instruction.vector(coordinates)}]"
+            gmem = f"[{instruction.operand(tensor_map(plan.spec))}, {instruction.vector(map(i32, coordinates))}]"
             return Piece(instruction, f".tensor.{len(coordinates)}d", gmem, smem, "")
         start_bits = sum(scalars.convert(dim.start, types.integer(64)) * dim.stride_bits for dim in region.dims)
         address = getelementptr(memref_ptr(self.gmem_ref), [start_bits // 8], byte)

@@ -16,6 +16,8 @@ from mgpu.layouts.arithmetic import ceil_div
 
 # TMA addresses global memory in units of 16 bytes.
 UNIT_BITS = 128
+MAX_BOX_SIDE = 256
+BOX_ALIGNMENT_BITS = 128 * 8  # In shared memory.
 # At 128 bytes each, these fill most of the 32 KB that a kernel's parameters may take.
 _MAX_TENSOR_MAPS = 240
 
@@ -38,7 +40,7 @@ def base_of(gmem_ref: Value) -> Base:
             "TMA needs to know at launch which array it copies: pass an argument of the kernel, or a view of one."
         )
     unit = origin.dynamic_divisor
-    if math.gcd(origin.static_bits, unit) % UNIT_BITS:
+    if origin.divisor % UNIT_BITS:
         raise ValueError(
             "TMA needs its global reference to start on a multiple of 16 bytes, and this view is not known to. "
             "Pass the whole array, and select the part with gmem_slice."

@@ -7,7 +7,9 @@ import numpy as np
 
 from mgpu.ir import targets, types
 from mgpu.ir.bindings import Value
+from mgpu.ir.errors import requirements_of
 from mgpu.ir.program import TensorMapSpec
+from mgpu.ir.ptx import Instruction
 from mgpu.ir.values import getelementptr
 from mgpu.lang.addresses import ref_strides
 from mgpu.lang.array import FragmentedArray
@@ -18,15 +20,14 @@ from mgpu.lang.divisibility import known_divisor
 from mgpu.lang.indexing import parse_indices
 from mgpu.lang.scalars import i32
 from mgpu.lang.threads import ThreadSubset, single_thread_predicate
-from mgpu.lang.tma.copies import Copy, Instruction, finish_store
-from mgpu.lang.tma.descriptors import UNIT_BITS, base_of, tensor_map
+from mgpu.lang.tma.copies import Copy, finish_store
+from mgpu.lang.tma.descriptors import BOX_ALIGNMENT_BITS, MAX_BOX_SIDE, UNIT_BITS, base_of, tensor_map
 from mgpu.lang.tma.options import map_data_type
 from mgpu.lang.tma.region import check_same_elements
 from mgpu.layouts import TMA_INDICES_4_LAYOUT, TMA_INDICES_LAYOUT
 
 _ROWS = 4
-_WIDEST_BOX = 256
-_SMEM_ALIGNMENT_BITS = 128 * 8
+_require = requirements_of("A TMA gather or scatter")
 
 
 def row_indices(gmem_slice: Any) -> FragmentedArray | None:
@@ -35,14 +36,9 @@ def row_indices(gmem_slice: Any) -> FragmentedArray | None:
     return first if isinstance(first, FragmentedArray) else None
 
 
-def _require(holds: Any, requirement: str) -> None:
-    if not holds:
-        raise ValueError(f"A TMA gather or scatter needs {requirement}.")
-
-
 def _box_width(view: View) -> int:
     size, stride = next((digit for digit in reversed(view.dimensions[1]) if digit[0] > 1), (1, 1))
-    _require(stride == 1 and size <= _WIDEST_BOX, f"rows, or tiles' rows, of at most {_WIDEST_BOX} adjacent elements")
+    _require(stride == 1 and size <= MAX_BOX_SIDE, f"rows, or tiles' rows, of at most {MAX_BOX_SIDE} adjacent elements")
     return size
 
 
@@ -80,9 +76,7 @@ def transfer(copy: Copy, barrier: BarrierRef | None, arrive: bool, has_default_i
     offsets = view.memory.offsets(rows.digits.table[..., None] * length + np.arange(0, length, width))
     groups = offsets.reshape(len(offsets), -1, _ROWS, length // width)
     is_packed = (groups - groups[:, :, :1] == np.arange(_ROWS)[:, None] * width * bits).all()
-    is_aligned = (
-        view.memory.alignment_bits >= _SMEM_ALIGNMENT_BITS and not (groups[:, :, 0] % _SMEM_ALIGNMENT_BITS).any()
-    )
+    is_aligned = view.memory.alignment_bits >= BOX_ALIGNMENT_BITS and not (groups[:, :, 0] % BOX_ALIGNMENT_BITS).any()
     _require(is_packed and is_aligned, "each four rows of shared memory to be contiguous, and aligned to 128 bytes")
 
     if barrier is not None and arrive:

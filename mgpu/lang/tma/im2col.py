@@ -4,35 +4,34 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from mgpu.ir import types
 from mgpu.ir.bindings import Value
+from mgpu.ir.errors import requirements_of
 from mgpu.ir.program import Im2col, TensorMapSpec
+from mgpu.ir.ptx import Instruction
 from mgpu.ir.values import memref_ptr
 from mgpu.lang.addresses import element_bits, origin_of, ref_strides
 from mgpu.lang.barriers import BarrierRef
 from mgpu.lang.refs import is_contiguous
-from mgpu.lang.tma.copies import Instruction
-from mgpu.lang.tma.descriptors import UNIT_BITS, base_of, tensor_map
+from mgpu.lang.scalars import convert, i32
+from mgpu.lang.tma.descriptors import BOX_ALIGNMENT_BITS, MAX_BOX_SIDE, UNIT_BITS, base_of, tensor_map
 from mgpu.lang.tma.options import map_data_type
 from mgpu.lang.tma.region import check_same_elements
 
 # The bits that hold each corner and each filter offset, by the number of spatial dimensions.
 _FIELD_BITS = {1: 16, 2: 8, 3: 5}
-
-
-def _require(holds: bool, requirement: str) -> None:
-    if not holds:
-        raise ValueError(f"An im2col copy needs {requirement}.")
+_require = requirements_of("An im2col copy")
 
 
 def _pixels_and_channels(dst: Value, swizzle: int) -> tuple[int, int]:
-    shape, bits, origin = tuple(dst.type.shape), element_bits(dst), origin_of(dst)
+    shape, bits = tuple(dst.type.shape), element_bits(dst)
     _require(
         is_contiguous(dst) and (len(shape) == 2 or (len(shape) == 4 and shape[1] == 1)),
         f"a contiguous destination of shape (pixels, channels) or (tiles, 1, pixels, channels), not {shape}",
     )
-    _require(math.gcd(origin.static_bits, origin.dynamic_divisor) % 1024 == 0, "a destination aligned to 128 bytes")
+    _require(origin_of(dst).divisor % BOX_ALIGNMENT_BITS == 0, "a destination aligned to 128 bytes")
     pixels, channels = math.prod(shape[:-1]), shape[-1]
-    _require(0 < pixels <= 1024 and 0 < channels <= 256, f"at most 1024 pixels of 256 channels, not {shape}")
+    _require(0 < pixels <= 1024 and 0 < channels <= MAX_BOX_SIDE, f"at most 1024 pixels of 256 channels, not {shape}")
     _require(bits >= 8 and channels * bits % UNIT_BITS == 0, "whole-byte channels that fill a multiple of 16 bytes")
     _require(not swizzle or channels * bits == 8 * swizzle, f"{8 * swizzle // bits} channels for this swizzle")
     return pixels, channels
@@ -99,7 +98,7 @@ def load(
     operand = instruction.operand
     instruction.emit(
         f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
-        f"[{operand(memref_ptr(dst))}], [{operand(descriptor)}, {instruction.vector(start[::-1])}], "
-        f"[{operand(barrier.get_ptr())}], {instruction.vector(offsets[::-1], bits=16)};",
+        f"[{operand(memref_ptr(dst))}], [{operand(descriptor)}, {instruction.vector(map(i32, start[::-1]))}], "
+        f"[{operand(barrier.get_ptr())}], {instruction.vector(convert(x, types.integer(16)) for x in offsets[::-1])};",
         predicate,
     )

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from mgpu.ir import types
 from mgpu.ir.bindings import Type
+from mgpu.layouts.memory import NO_SWIZZLE, checked_swizzle
 
 
 class AsyncCopyImplementation(enum.Enum):
@@ -74,7 +75,6 @@ def map_data_type(element_type: Type, reduction_op: str | None = None) -> str:
 
 
 def swizzle_bytes(swizzle: int | None) -> int:
-    """Returns the width of a swizzle, or 0 for none."""
-    if swizzle not in (None, 16, 32, 64, 128):
-        raise ValueError(f"swizzle must be 32, 64 or 128 bytes, or None or 16 for none, and is {swizzle}.")
-    return 0 if swizzle is None or swizzle == 16 else int(swizzle)
+    """Returns the width of a swizzle as a tensor map has it: 0 for none."""
+    width = checked_swizzle(swizzle)
+    return 0 if width == NO_SWIZZLE else width

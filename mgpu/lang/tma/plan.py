@@ -14,13 +14,11 @@ from typing import Any
 from mgpu.ir.program import TensorMapSpec
 from mgpu.lang import scalars
 from mgpu.lang.addresses import known_alignment
-from mgpu.lang.tma.descriptors import UNIT_BITS, base_of
+from mgpu.lang.tma.descriptors import BOX_ALIGNMENT_BITS, MAX_BOX_SIDE, UNIT_BITS, base_of
 from mgpu.lang.tma.region import Digit, Dimension, Region
 
 _MAX_RANK = 5
-_MAX_BOX_SIDE = 256
 _MAX_EXTENT = 1 << 31
-_BOX_ALIGNMENT_BITS = 128 * 8
 
 
 class UnplannableError(ValueError):
@@ -110,7 +108,7 @@ def plan_boxes(region: Region, swizzle: int, data_type: str) -> Plan:
     digits = _box_sized(_merged(region.digits, keep_row=swizzle > 0))
     for count in range(len(digits), 0, -1):
         box, loops = digits[:count], digits[count:]
-        if math.gcd(region.smem_divisor, *(digit.smem_bits for digit in loops)) % _BOX_ALIGNMENT_BITS:
+        if math.gcd(region.smem_divisor, *(digit.smem_bits for digit in loops)) % BOX_ALIGNMENT_BITS:
             continue
         if axes := _axes(region, box):
             extents, sides = tuple(axis.extent for axis in axes), tuple(axis.box for axis in axes)
@@ -121,7 +119,7 @@ def plan_boxes(region: Region, swizzle: int, data_type: str) -> Plan:
             return Plan(region, spec, axes, loops)
     raise UnplannableError(
         "TMA cannot cut this copy into boxes. Each must start on a multiple of 128 bytes in shared memory, and have "
-        f"at most {_MAX_RANK} dimensions of at most {_MAX_BOX_SIDE} elements, in an array whose sides are under 2**31. "
+        f"at most {_MAX_RANK} dimensions of at most {MAX_BOX_SIDE} elements, in an array whose sides are under 2**31. "
         "Use a shared buffer whose slices and rows are multiples of 128 bytes."
     )
 
@@ -160,11 +158,11 @@ def _box_sized(digits: Sequence[Digit]) -> tuple[Digit, ...]:
     """Splits digits that are too long for a box, where possible so that each piece is aligned."""
     result = []
     for digit in digits:
-        while digit.size > _MAX_BOX_SIDE:
-            sides = [n for n in range(2, _MAX_BOX_SIDE + 1) if digit.size % n == 0]
+        while digit.size > MAX_BOX_SIDE:
+            sides = [n for n in range(2, MAX_BOX_SIDE + 1) if digit.size % n == 0]
             if not sides:
                 break
-            side = max((math.gcd(n * digit.smem_bits, _BOX_ALIGNMENT_BITS), n) for n in sides)[1]
+            side = max((math.gcd(n * digit.smem_bits, BOX_ALIGNMENT_BITS), n) for n in sides)[1]
             inner, digit = digit.split(side)
             result.append(inner)
         result.append(digit)
@@ -175,7 +173,7 @@ def _axes(region: Region, box: Sequence[Digit]) -> tuple[Axis, ...] | None:
     """Returns the axes of a tensor map that has this box, or None if there is no such map."""
     packed_bits = region.bits
     for digit in box:
-        if digit.smem_bits != packed_bits or digit.size > _MAX_BOX_SIDE:
+        if digit.smem_bits != packed_bits or digit.size > MAX_BOX_SIDE:
             return None
         packed_bits *= digit.size
     sides = {(digit.dim, digit.step): digit.size for digit in box}

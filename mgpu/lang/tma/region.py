@@ -143,8 +143,7 @@ def _smem_side(smem_ref: Value | None, gmem_ref: Value, shape: tuple[int, ...]) 
             f"The shared-memory reference has shape {tuple(smem_ref.type.shape)}, "
             f"but the slice of global memory has shape {shape} after its transforms. Make them equal."
         )
-    origin = origin_of(smem_ref)
-    return ref_strides(smem_ref), math.gcd(origin.static_bits, origin.dynamic_divisor)
+    return ref_strides(smem_ref), origin_of(smem_ref).divisor
 
 
 def check_same_elements(gmem_ref: Value, smem_ref: Value) -> None:

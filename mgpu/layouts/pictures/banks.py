@@ -69,7 +69,7 @@ def draw_banks(layout: Layout, memory: Memory, plan: TransferPlan | None = None,
     plan = plan or plan_transfer(layout, memory)
     instructions = [_addresses(plan, access, memory) for access in plan.accesses]
     slowest = max(instructions, key=lambda x: memory.passes(x[0][:, None], x[1])[0])
-    swizzle = f"a {memory.swizzle}-byte swizzle" if memory.swizzle > 16 else "no swizzle"
+    swizzle = f"a {memory.swizzle}-byte swizzle" if memory.is_swizzled else "no swizzle"
     title = (
         f"{describe(layout)}, {shape_text(layout.shape)} of {memory.element_bits} bits, in shared memory with {swizzle}"
     )

@@ -44,7 +44,7 @@ def _exchange(plan: Exchange) -> Iterator[str]:
 
 def _staging(plan: Staging) -> Iterator[str]:
     rounds = f", in {len(plan.round_offsets)} rounds" if len(plan.round_offsets) > 1 else ""
-    swizzle = f" with a {plan.store_memory.swizzle}-byte swizzle" if plan.store_memory.swizzle > 16 else ""
+    swizzle = f" with a {plan.store_memory.swizzle}-byte swizzle" if plan.store_memory.is_swizzled else ""
     yield f"Elements cross warps, so they go through {plan.scratch_bytes:,} bytes of shared memory{swizzle}{rounds}:"
     yield f"  {describe_transfer(plan.store, plan.store_memory, is_store=True)}, and a barrier;"
     yield f"  {describe_transfer(plan.load, plan.load_memory, is_store=False)}, and a barrier."
