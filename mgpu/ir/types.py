@@ -101,6 +101,12 @@ def bitwidth(ty: Type) -> int:
     raise TypeError(f"{ty} has no bit width: expected an integer, floating-point or vector type.")
 
 
+def integer_range(ty: Type, signed: bool) -> tuple[int, int]:
+    """Returns the least and the greatest value of an integer or index type."""
+    magnitudes = 1 << bitwidth(ty) - signed
+    return -magnitudes if signed else 0, magnitudes - 1
+
+
 def stored_bits(element: Type) -> int:
     """Returns the bits that an element takes in memory, or between threads. A bool takes a byte."""
     bits = bitwidth(element)

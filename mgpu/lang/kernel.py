@@ -1,6 +1,7 @@
 """Tracing a kernel's body into a Program."""
 
 import contextlib
+import dataclasses
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -46,56 +47,62 @@ def trace_kernel(
     `lower(ctx, arena)` turns tile-level operations into lane-level ones. It runs after the body, while the kernel
     can still gain tensor maps.
     """
-    groups = (spec.inputs, spec.inouts, spec.outputs)
     with _mlir_context(), targets.tracing_for(target):
         if spec.shape.cluster_size > 1:
             targets.require("clusters", "A cluster of several blocks")
         module = ir.Module.create()
-        parameters = [
-            ir.MemRefType.get(list(array.shape), types.dtype_to_ir_type(array.dtype))
-            for group in groups
-            for array in group.shapes
-        ]
-        function = func.FuncOp(spec.entry, (parameters, []), ip=ir.InsertionPoint(module.body))
-        block = function.add_entry_block()
-        unclaimed = iter(list(block.arguments))
-        refs = [jax.tree.unflatten(group.tree, [next(unclaimed) for _ in group.shapes]) for group in groups]
-        trace = KernelTrace(spec.shape, block)
-        with tracing(trace), ir.InsertionPoint(block):
+        function, refs = _declare(spec, module)
+        trace = KernelTrace(spec.shape, function.entry_block)
+        with tracing(trace), ir.InsertionPoint(function.entry_block):
             arena = Arena()
             scratch = arena.allocate(spec.scratch)
             ctx = LaunchContext(module, profiler.start(spec.prof_spec, spec.name))
             arena.check_size()
             _start_together(arena, trace)
-            _run_body(spec.body, ctx, *refs[0], *refs[1], *refs[2], scratch)
+            _run_body(spec.body, ctx, *refs, scratch)
             inference = lower(ctx, arena)
             must_take_turns = trace.is_cooperative or ctx.profiler is not None  # Its log is written from the start.
             if uses_pdl := spec.uses_pdl and dependent_launch.is_supported() and not must_take_turns:
                 dependent_launch.ensure_wait()
             trace.emit_exit()
             func.ReturnOp([])
-        program = Program(
-            module,
-            spec.entry,
-            target,
-            spec.shape.grid,
-            spec.shape.block,
-            spec.shape.cluster,
-            arena.smem_bytes,
-            tuple(trace.workspaces),
-            tuple(trace.tensor_maps),
-            launch_registers(function, spec.shape),
-            inference,
-            uses_pdl,
-            is_cooperative=trace.is_cooperative,
-            notes=trace.notes,
-            name=spec.name,
-            shared_map=tuple(arena.shared_map),
-            tensor_memory_map=tuple(arena.tensor_memory_map),
+        program = dataclasses.replace(
+            _program(spec, function, trace, arena, module), inference=inference, uses_pdl=uses_pdl
         )
         if program.is_cooperative:
             check_resident(program)
         return program
+
+
+def _declare(spec: KernelSpec, module: Any) -> tuple[Any, list[Any]]:
+    """Returns the kernel's function, and the references that the body gets, in the user's pytrees."""
+    groups = (spec.inputs, spec.inouts, spec.outputs)
+    arrays = [array for group in groups for array in group.shapes]
+    parameters = [ir.MemRefType.get(list(array.shape), types.dtype_to_ir_type(array.dtype)) for array in arrays]
+    function = func.FuncOp(spec.entry, (parameters, []), ip=ir.InsertionPoint(module.body))
+    unclaimed = iter(list(function.add_entry_block().arguments))
+    trees = [jax.tree.unflatten(group.tree, [next(unclaimed) for _ in group.shapes]) for group in groups]
+    return function, [ref for tree in trees for ref in tree]
+
+
+def _program(spec: KernelSpec, function: Any, trace: KernelTrace, arena: Arena, module: Any) -> Program:
+    return Program(
+        module,
+        spec.entry,
+        targets.traced_target(),
+        spec.shape.grid,
+        spec.shape.block,
+        spec.shape.cluster,
+        arena.smem_bytes,
+        tuple(trace.workspaces),
+        tuple(trace.tensor_maps),
+        launch_registers(function, spec.shape),
+        is_cooperative=trace.is_cooperative,
+        notes=trace.notes,
+        name=spec.name,
+        shared_map=tuple(arena.shared_map),
+        tensor_memory_map=tuple(arena.tensor_memory_map),
+    )
 
 
 def _start_together(arena: Arena, trace: KernelTrace) -> None:

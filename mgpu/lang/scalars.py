@@ -1,40 +1,40 @@
 """Run-time scalars with Python's operators."""
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
+
 from mgpu.ir import types
-from mgpu.ir.bindings import Type, Value, arith, ir
+from mgpu.ir.bindings import Type, Value, arith, ir, math_dialect
 from mgpu.ir.values import constant_value
+from mgpu.lang.operations import BASIC, Operation
 
-_Builder = Callable[[Value, Value], Value]
+
+def _apply(name: str, x: Any, y: Any) -> "Scalar":
+    operation, x, y = _OPERATIONS[name], static_number(x), static_number(y)
+    values, is_logic = [z for z in (x, y) if isinstance(z, ir.Value)], operation.on_bools is not None
+    is_logic &= all(isinstance(z, ir.Value) or z in (0, 1) for z in (x, y))
+    if values and not is_logic and all(value.type == types.integer(1) for value in values):
+        x, y = (i32(z) if isinstance(z, ir.Value) else z for z in (x, y))  # Conditions count as 0 and 1.
+    left, right = unify(x, y)
+    for operand in (x, y):
+        operation.check_number(name, operand, left.type, left.type != types.integer(1))
+    return Scalar(operation.builder(name, left.type, True)(left, right))
 
 
-def _operator(integer: _Builder | None, floating: _Builder | None = None, *, reflected: bool = False) -> Any:
+def _operator(name: str, *, reflected: bool = False) -> Any:
     def method(self: "Scalar", other: object) -> Any:
-        if not isinstance(other, (ir.Value, numbers.Real)):
+        if not isinstance(static_number(other), (ir.Value, numbers.Real)):
             return NotImplemented
-        x, y = unify(other, self) if reflected else unify(self, other)
-        build = floating if types.is_float(x.type) else integer
-        if build is None:
-            raise TypeError(f"This operator is not defined on {x.type} scalars. Convert them with .astype() first.")
-        return Scalar(build(x, y))
+        return _apply(name, other, self) if reflected else _apply(name, self, other)
 
     return method
 
 
-def _operators(integer: _Builder | None, floating: _Builder | None = None) -> tuple[Any, Any]:
-    return _operator(integer, floating), _operator(integer, floating, reflected=True)
-
-
-def _comparison(integer: str, floating: str) -> Any:
-    def compare_integers(x: Value, y: Value) -> Value:
-        # A true i1 is -1 when read as signed.
-        name = integer.replace("s", "u") if x.type == types.integer(1) else integer
-        return arith.cmpi(getattr(arith.CmpIPredicate, name), x, y)
-
-    return _operator(compare_integers, lambda x, y: arith.cmpf(getattr(arith.CmpFPredicate, floating), x, y))
+def _operators(name: str) -> tuple[Any, Any]:
+    return _operator(name), _operator(name, reflected=True)
 
 
 def _floor_divmod(x: Value, y: Value) -> tuple[Value, Value]:
@@ -48,42 +48,62 @@ def _floor_divmod(x: Value, y: Value) -> tuple[Value, Value]:
     return select(rounded_up, quotient - 1, quotient), select(rounded_up, remainder + y, remainder)
 
 
+# Unlike an array's, a scalar's division by a power of two is a shift, and its shifts are the bare instructions.
+_OPERATIONS = BASIC | {
+    "floordiv": Operation(None, lambda x, y: _floor_divmod(x, y)[0], arith.divui),
+    "mod": Operation(None, lambda x, y: _floor_divmod(x, y)[1], arith.remui),
+    "lshift": Operation(None, arith.shli),
+    "rshift": Operation(None, arith.shrsi, arith.shrui),
+}
+
+
 class Scalar(ir.Value):
     """An MLIR value with Python's operators. Integers are signed, and `//` and `%` round down as in Python.
 
     A Python number takes the type of the other operand, and the narrower of two integers is widened.
     """
 
-    __add__, __radd__ = _operators(arith.addi, arith.addf)
-    __sub__, __rsub__ = _operators(arith.subi, arith.subf)
-    __mul__, __rmul__ = _operators(arith.muli, arith.mulf)
-    __truediv__, __rtruediv__ = _operators(None, arith.divf)
-    __floordiv__, __rfloordiv__ = _operators(lambda x, y: _floor_divmod(x, y)[0])
-    __mod__, __rmod__ = _operators(lambda x, y: _floor_divmod(x, y)[1])
-    __and__, __rand__ = _operators(arith.andi)
-    __or__, __ror__ = _operators(arith.ori)
-    __xor__, __rxor__ = _operators(arith.xori)
-    __lshift__, __rlshift__ = _operators(arith.shli)
-    __rshift__, __rrshift__ = _operators(arith.shrsi)
-    __eq__ = _comparison("eq", "OEQ")
-    __ne__ = _comparison("ne", "UNE")
-    __lt__ = _comparison("slt", "OLT")
-    __le__ = _comparison("sle", "OLE")
-    __gt__ = _comparison("sgt", "OGT")
-    __ge__ = _comparison("sge", "OGE")
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("truediv")
+    __floordiv__, __rfloordiv__ = _operators("floordiv")
+    __mod__, __rmod__ = _operators("mod")
+    __and__, __rand__ = _operators("and")
+    __or__, __ror__ = _operators("or")
+    __xor__, __rxor__ = _operators("xor")
+    __lshift__, __rlshift__ = _operators("lshift")
+    __rshift__, __rrshift__ = _operators("rshift")
+    __eq__ = _operator("eq")
+    __ne__ = _operator("ne")
+    __lt__ = _operator("lt")
+    __le__ = _operator("le")
+    __gt__ = _operator("gt")
+    __ge__ = _operator("ge")
     __hash__ = ir.Value.__hash__
     # Keeps NumPy scalars from absorbing the operator.
     __array_ufunc__ = None
 
     def __divmod__(self, other: Any) -> tuple["Scalar", "Scalar"]:
-        quotient, remainder = _floor_divmod(*unify(self, other))
+        x, y = unify(self, other)
+        _OPERATIONS["floordiv"].check_number("divmod", static_number(other), x.type, True)
+        quotient, remainder = _floor_divmod(x, y)
         return Scalar(quotient), Scalar(remainder)
 
     def __neg__(self) -> Any:
         return Scalar(arith.negf(self)) if types.is_float(self.type) else 0 - self
 
     def __invert__(self) -> Any:
-        return self ^ -1
+        return self ^ types.c(-1, self.type)
+
+    def __abs__(self) -> Any:
+        return Scalar(math_dialect.absf(self)) if types.is_float(self.type) else maximum(self, -self)
+
+    def __index__(self) -> int:
+        raise TypeError(
+            "A kernel's value is not known while tracing, so Python cannot count or index with it. Loop with "
+            "`with mgpu.loop(count) as i:`, and index a reference with mgpu.memref_slice or mgpu.memref_load."
+        )
 
     def __bool__(self) -> bool:
         raise TypeError(
@@ -93,7 +113,10 @@ class Scalar(ir.Value):
 
     def astype(self, dtype: Any) -> "Scalar":
         """Converts to an MLIR type or a dtype. Integers are read as signed, and a condition as 0 or 1."""
-        return convert(self, types.as_ir_type(dtype))
+        ty = types.as_ir_type(dtype)
+        if types.is_float(self.type) and types.signedness_given(dtype, None) is False and ty.width > 1:
+            return Scalar(arith.fptoui(ty, self))
+        return convert(self, ty)
 
 
 def unwrap(value: Any) -> Any:
@@ -108,6 +131,20 @@ def wrap(value: Any) -> Any:
     return value
 
 
+def static_number(value: Any) -> Any:
+    """Returns a NumPy or JAX scalar whose value is known as a Python number. Others pass through."""
+    if isinstance(value, (ir.Value, int, jax.core.Tracer)) or not isinstance(
+        value, (np.generic, np.ndarray, jax.Array)
+    ):
+        return value
+    return value if value.shape else value.item()
+
+
+def as_scalar(value: Any) -> Scalar:
+    """Returns a scalar as it is, and a bool, an integer or a float as i1, i32 or f32."""
+    return condition(value) if isinstance(static_number(value), bool) else unify(value, value)[0]
+
+
 def c(val: int | float, ty: Any) -> Value:
     """Returns a constant of an MLIR type or a dtype."""
     return wrap(types.c(val, types.as_ir_type(ty)))
@@ -115,7 +152,7 @@ def c(val: int | float, ty: Any) -> Value:
 
 def convert(value: Any, ty: Type) -> Scalar:
     """Returns a Python number or a scalar of any type as a scalar of type `ty`."""
-    if isinstance(value, numbers.Real):
+    if isinstance(value := static_number(value), numbers.Real):
         return Scalar(types.c(value, ty))  # type: ignore[arg-type]
     if not isinstance(wrap(value), Scalar):
         raise TypeError(f"Expected a number or a scalar value, and got {getattr(value, 'type', type(value).__name__)}.")
@@ -151,7 +188,7 @@ def index(value: Any) -> Scalar:
 
 def condition(value: Any) -> Scalar:
     """Returns a Python bool or an i1 value as an i1 scalar, and refuses anything else."""
-    if isinstance(value, bool) or (isinstance(value, ir.Value) and value.type == types.integer(1)):
+    if isinstance(static_number(value), bool) or (isinstance(value, ir.Value) and value.type == types.integer(1)):
         return convert(value, types.integer(1))
     raise TypeError(
         f"A condition must be a bool or an i1 scalar, not {getattr(value, 'type', type(value).__name__)}. "
@@ -163,7 +200,8 @@ def unify(x: Any, y: Any) -> tuple[Scalar, Scalar]:
     """Brings two operands to one type. Two Python integers become i32."""
     known = [operand.type for operand in (x, y) if isinstance(operand, ir.Value)]
     if not known:
-        known = [ir.F32Type.get() if isinstance(x + y, float) else types.integer(32)]
+        is_float = any(isinstance(static_number(operand), float) for operand in (x, y))
+        known = [ir.F32Type.get() if is_float else types.integer(32)]
     if known[0] != known[-1] and any(map(types.is_float, known)):
         raise TypeError(f"Cannot combine scalars of types {known[0]} and {known[1]}. Convert one with .astype().")
     ty = max(known, key=types.bitwidth)
@@ -177,14 +215,12 @@ def select(cond: Any, on_true: Any, on_false: Any) -> Any:
 
 def minimum(x: Any, y: Any) -> Any:
     """Returns the smaller of two scalars."""
-    x, y = unify(x, y)
-    return Scalar((arith.minimumf if types.is_float(x.type) else arith.minsi)(x, y))
+    return _apply("min", x, y)
 
 
 def maximum(x: Any, y: Any) -> Any:
     """Returns the larger of two scalars."""
-    x, y = unify(x, y)
-    return Scalar((arith.maximumf if types.is_float(x.type) else arith.maxsi)(x, y))
+    return _apply("max", x, y)
 
 
 def all_of(*conditions: Any) -> Any:

@@ -11,8 +11,11 @@ from mgpu.lang.addresses import ref_type
 from mgpu.lang.refs import memref_slice, memref_transpose, memref_unfold
 from mgpu.lang.scalars import wrap
 from mgpu.layouts.arithmetic import ceil_div
+from mgpu.layouts.tiling import Part
 
 T = TypeVar("T")
+# Transforms act on strides. Giving dimension d a stride of 2 ** (d * this) lets both d and the step be read back.
+_TAG_BITS = 64
 
 
 class Rounding(enum.Enum):
@@ -144,3 +147,12 @@ def as_transforms(given: MemRefTransform | Sequence[MemRefTransform]) -> tuple[M
     if len(checked) != len(listed):
         raise TypeError(f"gmem_transform takes mgpu.TileTransform and mgpu.TransposeTransform, not {given!r}.")
     return checked
+
+
+def transformed_parts(shape: Sequence[int], transforms: Sequence[MemRefTransform]) -> list[Part]:
+    """Returns the dimensions that transforms give a shape, each as steps along one of the shape's own."""
+    sizes, tags = tuple(shape), tuple(1 << dim * _TAG_BITS for dim in range(len(shape)))
+    for transform in transforms:
+        sizes, tags = transform.transform_shape(sizes), transform.transform_strides(tags)
+    dims = [(tag.bit_length() - 1) // _TAG_BITS for tag in tags]
+    return [Part(dim, tag >> dim * _TAG_BITS, size) for dim, tag, size in zip(dims, tags, sizes, strict=True)]

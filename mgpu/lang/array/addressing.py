@@ -12,6 +12,7 @@ from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang.addresses import element_bits, known_alignment, ref_strides, ref_type
 from mgpu.lang.array.thread_values import offset_type, per_thread, split_index
 from mgpu.lang.scalars import convert
+from mgpu.lang.transforms import MemRefTransform, transformed_parts
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED, MatrixShape
 from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, Memory, checked_swizzle
@@ -85,21 +86,13 @@ def without_rows(view: View, count: int) -> View:
     return view.respelt(dimensions, *row_bits)
 
 
-def transformed_view(view: View, shape: Sequence[int], transforms: Sequence[Any]) -> View:
+def transformed_view(view: View, shape: Sequence[int], transforms: Sequence[MemRefTransform]) -> View:
     """Reads shared memory as the array that `transforms` make into its shape."""
-    parts = [(dim, 1) for dim in range(len(shape))]
-    for transform in transforms:
-        if hasattr(transform, "permutation"):
-            parts = [parts[dim] for dim in transform.permutation]
-        else:
-            inner = parts[-len(transform.tiling) :]
-            outer = [(dim, step * size) for (dim, step), size in zip(inner, transform.tiling, strict=True)]
-            parts[-len(inner) :] = outer + inner
-    expected = functools.reduce(lambda sizes, transform: transform.transform_shape(sizes), transforms, tuple(shape))
-    if tuple(expected) != view.shape:
-        raise ValueError(f"The slice becomes shape {tuple(expected)} in shared memory, but that is {view.shape}.")
-    placed = sorted(zip(parts, view.dimensions, strict=True), key=lambda entry: -entry[0][1])
-    return view.respelt(tuple(tuple(d[0] for (of, _), d in placed if of == dim) for dim in range(len(shape))))
+    parts = transformed_parts(shape, transforms)
+    if (expected := tuple(part.size for part in parts)) != view.shape:
+        raise ValueError(f"The slice becomes shape {expected} in shared memory, but that is {view.shape}.")
+    placed = sorted(zip(parts, view.dimensions, strict=True), key=lambda entry: -entry[0].step)
+    return view.respelt(tuple(tuple(d[0] for part, d in placed if part.dim == dim) for dim in range(len(shape))))
 
 
 def element_offset(flat: Value, digits: tuple[tuple[int, int], ...]) -> Any:
@@ -181,11 +174,8 @@ class Addresses:
             if self._row_offset is not None and slot is not None:
                 offset += self._in_units(convert(self._row_offset(slot), self._type))
             if memory.is_swizzled and memory.shared and not is_aligned:
-                start = (
-                    convert(llvm.ptrtoint(self._type, pointer), self._type)
-                    % (memory.swizzle_period_bits // 8)
-                    * (8 // self._unit)
-                )
+                address = convert(llvm.ptrtoint(self._type, pointer), self._type)
+                start = address % (memory.swizzle_period_bits // 8) * (8 // self._unit)
                 offset = self._swizzle(offset + start) - start
             elif memory.is_swizzled:
                 offset = self._swizzle(offset)

@@ -7,7 +7,7 @@ from mgpu.ir.bindings import arith
 from mgpu.lang.array import unreduced
 from mgpu.lang.array.core import ArrayCore
 from mgpu.lang.array.elementwise import OPERATIONS
-from mgpu.lang.scalars import unify
+from mgpu.lang.scalars import static_number, unify
 
 
 def _binary(name: str, doc: str = "") -> Any:
@@ -45,6 +45,8 @@ class Arithmetic(ArrayCore):
         """Applies a named elementwise operation to operands of this array's type."""
         operation, ty = OPERATIONS[name], self.mlir_dtype
         build = operation.builder(name, ty, self.is_signed)
+        for operand in operands:
+            operation.check_number(name, static_number(operand), ty, self.is_signed)
         arrays = [self._operand(operand) for operand in operands]
         for array in arrays:
             unreduced.check_distributes(name, array.digits.unreduced_operation)

@@ -113,8 +113,8 @@ def _to_integer(x: Value, ty: Type, signed: bool) -> Value:
         result = arith.select(narrow_floats.is_nan(x), types.c(0, result.type), result)
     if ty.width >= 32:
         return result
-    largest = (1 << ty.width - signed) - 1
+    least, largest = types.integer_range(ty, signed)
     result = (arith.minsi if signed else arith.minui)(result, types.c(largest, result.type))
     if signed:
-        result = arith.maxsi(result, types.c(-largest - 1, result.type))
+        result = arith.maxsi(result, types.c(least, result.type))
     return resize_packed(result, ty.width)

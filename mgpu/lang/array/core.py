@@ -15,7 +15,7 @@ from mgpu.lang.array.casts import cast
 from mgpu.lang.array.narrow_floats import Rounding
 from mgpu.lang.array.slots import Slots, like, per_word
 from mgpu.lang.groups import default_group
-from mgpu.lang.scalars import unwrap
+from mgpu.lang.scalars import convert, static_number, unwrap
 from mgpu.layouts.convert import reaches
 from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import WGSplatFragLayout, WGStridedFragLayout, coalesced_layout, uniform_layout
@@ -206,8 +206,8 @@ class ArrayCore:
 
     def _operand(self, other: Any) -> Self:
         """Returns a number, a scalar or an array as an array of this one's element type."""
-        if isinstance(other, (numbers.Real, np.generic)):
-            other = types.c(other if isinstance(other, numbers.Integral) else float(other), self.mlir_dtype)  # type: ignore[arg-type]
+        if isinstance(static_number(other), numbers.Real):
+            other = convert(other, self.mlir_dtype)
         if isinstance(other, ir.Value):
             is_signed = self.is_signed if other.type == self.mlir_dtype else types.signedness(other.type)
             other = self.splat(other, (), is_signed=is_signed)

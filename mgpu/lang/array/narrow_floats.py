@@ -15,7 +15,7 @@ from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value, arith, ir, math_dialect
 from mgpu.ir.values import bitcast, vector_elements
 from mgpu.lang.array.packed_integers import resize_packed
-from mgpu.lang.array.slots import in_chunks, like
+from mgpu.lang.array.slots import const_like, in_chunks, like
 
 
 class Rounding(enum.Enum):
@@ -37,12 +37,8 @@ def _pair_name(ty: Type) -> str | None:
     return name if targets.has(feature) else None
 
 
-def _k(number: Any, other: Value) -> Value:
-    return types.c(number, other.type)
-
-
 def _compare(predicate: str, x: Value, number: int) -> Value:
-    return arith.cmpi(getattr(arith.CmpIPredicate, predicate), x, _k(number, x))
+    return arith.cmpi(getattr(arith.CmpIPredicate, predicate), x, const_like(number, x))
 
 
 def is_nan(x: Value) -> Value:
@@ -94,42 +90,48 @@ def narrow(x: Value, ty: Type, rounding: Rounding | None) -> Value:
 
 def _decode(codes: Value, ty: Type) -> Value:
     info, sign_bit = ml_dtypes.finfo(types.float_dtype(ty)), 1 << ty.width - 1
-    magnitude = arith.andi(codes, _k(sign_bit - 1, codes))
+    magnitude = arith.andi(codes, const_like(sign_bit - 1, codes))
     # In f32's fields the code is the right number but for the exponent's bias, subnormals included.
-    unbiased = _as_f32(arith.shli(magnitude, _k(_F32_MANTISSA - info.nmant, codes)))
-    value = arith.mulf(unbiased, _k(2.0 ** (_F32_BIAS - 1 + info.minexp), unbiased))
+    unbiased = _as_f32(arith.shli(magnitude, const_like(_F32_MANTISSA - info.nmant, codes)))
+    value = arith.mulf(unbiased, const_like(2.0 ** (_F32_BIAS - 1 + info.minexp), unbiased))
     values = _values_of(ty)
     for is_special, special in ((np.isinf, np.inf), (np.isnan, np.nan)):
         if len(found := np.flatnonzero(is_special(values[:sign_bit]))):
-            value = arith.select(_compare("uge", magnitude, int(found[0])), _k(special, value), value)
+            value = arith.select(_compare("uge", magnitude, int(found[0])), const_like(special, value), value)
     value = arith.select(_compare("uge", codes, sign_bit), arith.negf(value), value)
     if np.isnan(values[sign_bit]):
-        value = arith.select(_compare("eq", codes, sign_bit), _k(np.nan, value), value)
+        value = arith.select(_compare("eq", codes, sign_bit), const_like(np.nan, value), value)
     return value
 
 
 def _encode(x: Value, ty: Type) -> Value:
     info, sign_bit = ml_dtypes.finfo(types.float_dtype(ty)), 1 << ty.width - 1
-    magnitude = arith.minnumf(math_dialect.absf(x), _k(float(info.max), x))
+    magnitude = arith.minnumf(math_dialect.absf(x), const_like(float(info.max), x))
     bits, dropped = _as_bits(magnitude), _F32_MANTISSA - info.nmant
-    is_odd = arith.andi(arith.shrui(bits, _k(dropped, bits)), _k(1, bits))
-    rounded = arith.shrui(arith.addi(arith.addi(bits, is_odd), _k((1 << dropped - 1) - 1, bits)), _k(dropped, bits))
-    normal = arith.subi(rounded, _k(_F32_BIAS - 1 + info.minexp << info.nmant, bits))
+    is_odd = arith.andi(arith.shrui(bits, const_like(dropped, bits)), const_like(1, bits))
+    rounded = arith.shrui(
+        arith.addi(arith.addi(bits, is_odd), const_like((1 << dropped - 1) - 1, bits)), const_like(dropped, bits)
+    )
+    normal = arith.subi(rounded, const_like(_F32_BIAS - 1 + info.minexp << info.nmant, bits))
     # Adding a number whose last place is the smallest subnormal rounds to a count of those.
-    pivot = _k(2.0 ** (_F32_MANTISSA + info.minexp - info.nmant), x)
+    pivot = const_like(2.0 ** (_F32_MANTISSA + info.minexp - info.nmant), x)
     subnormal = arith.subi(_as_bits(arith.addf(magnitude, pivot)), _as_bits(pivot))
-    is_small = arith.cmpf(arith.CmpFPredicate.OLT, magnitude, _k(2.0**info.minexp, x))
+    is_small = arith.cmpf(arith.CmpFPredicate.OLT, magnitude, const_like(2.0**info.minexp, x))
     code = arith.select(is_small, subnormal, normal)
-    signed = arith.ori(code, arith.andi(arith.shrui(_as_bits(x), _k(32 - ty.width, bits)), _k(sign_bit, bits)))
+    signed = arith.ori(
+        code, arith.andi(arith.shrui(_as_bits(x), const_like(32 - ty.width, bits)), const_like(sign_bit, bits))
+    )
     lacks_negative_zero = bool(np.isnan(_values_of(ty)[sign_bit]))
     if lacks_negative_zero:
         signed = arith.select(_compare("eq", code, 0), code, signed)
-    return arith.select(is_nan(x), _k(sign_bit if lacks_negative_zero else sign_bit - 1, bits), signed)
+    return arith.select(is_nan(x), const_like(sign_bit if lacks_negative_zero else sign_bit - 1, bits), signed)
 
 
 def _decode_e8m0(codes: Value) -> Value:
-    value = _as_f32(arith.maxui(arith.shli(codes, _k(_F32_MANTISSA, codes)), _k(_E8M0_SMALLEST_AS_F32, codes)))
-    return arith.select(_compare("eq", codes, _E8M0_NAN), _k(np.nan, value), value)
+    value = _as_f32(
+        arith.maxui(arith.shli(codes, const_like(_F32_MANTISSA, codes)), const_like(_E8M0_SMALLEST_AS_F32, codes))
+    )
+    return arith.select(_compare("eq", codes, _E8M0_NAN), const_like(np.nan, value), value)
 
 
 def _encode_e8m0(x: Value, rounding: Rounding) -> Value:
@@ -138,7 +140,7 @@ def _encode_e8m0(x: Value, rounding: Rounding) -> Value:
         raise ValueError("f8E8M0FNU rounds TO_ZERO or TO_POSITIVE_INFINITY, not to nearest. Choose one of those.")
     bits = _as_bits(math_dialect.absf(x))
     if rounding is Rounding.TO_POSITIVE_INFINITY:
-        raised = arith.addi(bits, _k((1 << _F32_MANTISSA) - 1, bits))
+        raised = arith.addi(bits, const_like((1 << _F32_MANTISSA) - 1, bits))
         bits = arith.select(_compare("ule", bits, _E8M0_SMALLEST_AS_F32), bits, raised)
-    code = arith.minui(arith.shrui(bits, _k(_F32_MANTISSA, bits)), _k(_E8M0_NAN - 1, bits))
-    return arith.select(is_nan(x), _k(_E8M0_NAN, bits), code)
+    code = arith.minui(arith.shrui(bits, const_like(_F32_MANTISSA, bits)), const_like(_E8M0_NAN - 1, bits))
+    return arith.select(is_nan(x), const_like(_E8M0_NAN, bits), code)

@@ -9,8 +9,7 @@ from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.values import vector_elements, vector_of
 from mgpu.lang.array.elementwise import OPERATIONS
 from mgpu.lang.array.slots import from_words, resize_integer, words_of
-
-Builder = Callable[[Value, Value], Value]
+from mgpu.lang.operations import Builder
 
 _REPEATS = {
     **dict.fromkeys(("add", "sum", "abssum"), "add"),
@@ -53,10 +52,7 @@ class Operator:
         """Returns the result for no elements."""
         if self.name not in ("max", "min"):
             return {"prod": 1, "and": -1}.get(self.name, 0)
-        if types.is_float(ty):
-            least, most = -math.inf, math.inf
-        else:
-            least, most = -(1 << ty.width - 1) if signed else 0, (1 << ty.width - bool(signed)) - 1
+        least, most = (-math.inf, math.inf) if types.is_float(ty) else types.integer_range(ty, bool(signed))
         return most if self.name == "min" else 0 if self.of_magnitudes and not signed else least
 
     def neutral(self, ty: Type, signed: bool | None) -> float:

@@ -113,11 +113,8 @@ def _stage(plan: Staging, source: Slots, pointer: Value) -> Slots:
     stores = Addresses(pointer, plan.store_memory, plan.source, plan.store)
     loads = Addresses(pointer, plan.load_memory, plan.target, plan.load)
     write = accesses.plain_writer(plan.source.has_replicas)
-    threads, senders, receivers = (
-        plan.source.threads | plan.target.threads,
-        presence(plan.source),
-        presence(plan.target),
-    )
+    threads = plan.source.threads | plan.target.threads
+    senders, receivers = presence(plan.source), presence(plan.target)
     zeros = receivers and Slots([bitcast(types.c(0, types.integer(bits)), stored)]).picked([0] * plan.target.slots)
     pieces, order = [], []
     for offset in plan.round_offsets.tolist():

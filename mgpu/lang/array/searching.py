@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,9 @@ from mgpu.layouts.radix import Axis, Digit
 MAX_TOP_K = 256
 
 
-def _best(x: FragmentedArray, index: FragmentedArray, op: str, dim: int, scratch: Value | None) -> tuple[Any, Any]:
+def _best(
+    op: str, x: FragmentedArray, index: FragmentedArray, dim: int, scratch: Value | None
+) -> tuple[FragmentedArray, FragmentedArray]:
     """Returns the extreme along an axis, and the least index that has it. Both can use `redux`."""
     best = x.reduce(op, dim, scratch)
     is_best = x == _spread_along(best, x, dim)
@@ -39,16 +40,12 @@ def _with_index(x: FragmentedArray, axis: int, scratch: Value | None) -> tuple[F
 
 def argmax(x: FragmentedArray, axis: int, scratch: Value | None = None) -> FragmentedArray:
     """Returns the i32 index of the first largest element along an axis. NaN counts as largest, as in NumPy."""
-    x, index, dim = _with_index(x, axis, scratch)
-    found: FragmentedArray = _best(x, index, "max", dim, scratch)[1]
-    return found
+    return _best("max", *_with_index(x, axis, scratch), scratch)[1]
 
 
 def argmin(x: FragmentedArray, axis: int, scratch: Value | None = None) -> FragmentedArray:
     """Returns the i32 index of the first smallest element along an axis. NaN counts as smallest, as in NumPy."""
-    x, index, dim = _with_index(x, axis, scratch)
-    found: FragmentedArray = _best(x, index, "min", dim, scratch)[1]
-    return found
+    return _best("min", *_with_index(x, axis, scratch), scratch)[1]
 
 
 def top_k(
@@ -63,7 +60,7 @@ def top_k(
         raise ValueError(f"k must be an integer from 1 to the axis's {x.shape[dim]}, at most {MAX_TOP_K}, not {k!r}.")
     lowest, winners = Operator("max").identity(left.mlir_dtype, left.is_signed), []
     for _ in range(k):
-        winners.append(_best(left, index, "max", dim, scratch))
+        winners.append(_best("max", left, index, dim, scratch))
         is_taken = index == _spread_along(winners[-1][1], left, dim)
         left, index = is_taken.select(lowest, left), is_taken.select(x.shape[dim], index)
     values, indices = (_stacked(column, left.digits.reduce((dim,)), dim) for column in zip(*winners, strict=True))

@@ -25,6 +25,11 @@ def like(value: Value, element: Type) -> Type:
     return ir.VectorType.get(ty.shape, element) if isinstance(ty, ir.VectorType) else element
 
 
+def const_like(number: float, other: Value) -> Value:
+    """Returns a constant of another value's type."""
+    return types.c(number, other.type)
+
+
 def resize_integer(value: Value, bits: int, signed: bool = False) -> Value:
     """Extends or truncates integers."""
     old, ty = types.element_type(value.type).width, like(value, types.integer(bits))

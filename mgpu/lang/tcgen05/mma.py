@@ -1,5 +1,6 @@
 """`tcgen05.mma`: one thread starts a product that accumulates in tensor memory."""
 
+import itertools
 from typing import NamedTuple
 
 from mgpu.ir import types
@@ -59,47 +60,70 @@ def mma(
     _require(isinstance(d, TMEMRef), "its accumulator in tensor memory: list an mgpu.TMEM as scratch")
     lhs = a if isinstance(a, TMEMRef) else SharedOperand(a, "a", k_axis=1, swizzle=a_swizzle)
     rhs = SharedOperand(b, "b", k_axis=0, swizzle=b_swizzle)
-    a_type, a_shape = (
-        (lhs.dtype, lhs.shape) if isinstance(lhs, TMEMRef) else (lhs.element_type, (lhs.other_size, lhs.k_size))
-    )
-    sparsity, blocks, a_step = 1 + (a_sparse_metadata is not None), 1 + collective, _STEP_BITS // types.bitwidth(a_type)
-    _require(
-        (*d.shape, sparsity * a_shape[1]) == (a_shape[0], blocks * rhs.other_size, rhs.k_size) and rhs.k_size,
-        f"shapes (m, n) += (m, k{' / 2' * (sparsity - 1)}) @ (k, n{' / 2' * collective}), "
-        f"and got {d.shape} += {a_shape} @ {(rhs.k_size, rhs.other_size)}",
-    )
-    _require(a_shape[1] % a_step == 0, f"k to be a multiple of {a_step * sparsity} for {a_type}, not {rhs.k_size}")
-    steps, b_step = a_shape[1] // a_step, a_step * sparsity
+    a_type, sparsity = lhs.dtype if isinstance(lhs, TMEMRef) else lhs.element_type, 1 + (a_sparse_metadata is not None)
+    steps = _count_steps(d, lhs, rhs, _STEP_BITS // types.bitwidth(a_type), sparsity, collective)
     scales_per_step = _check_scales(d, a_scale, b_scale, steps, collective)
     scale_type = a_scale and a_scale.dtype
     form = InstructionForm(d.dtype, a_type, rhs.element_type, scale_type, scales_per_step, sparsity > 1, is_signed)
     opcode = f"tcgen05.mma{'.sp' * form.is_sparse}.{group}.kind::{form.kind()}"
     transposed = _check_operands(d, lhs, rhs, form)
     metadata_columns = _check_metadata(d, a_sparse_metadata, a_type, rhs.k_size) // steps
-    spans = _spans(d, rhs, form, b_step, collective)
+    spans = _spans(d, rhs, form, rhs.k_size // steps, collective)
 
     after_thread_sync()
-    for step in range(steps):
-        for span in spans:
-            instruction = Instruction()
-            operand = instruction.operand
-            fields = [f"[{operand(d.at(span.column, span.lane))}]"]
-            if isinstance(lhs, TMEMRef):
-                fields.append(f"[{operand(lhs.at(step * _STEP_BITS // 32))}]")
-            else:
-                fields.append(operand(matrix_descriptor(lhs, 0, d.shape[0], step * a_step, a_step)))
-            fields.append(operand(matrix_descriptor(rhs, span.first, span.width, step * b_step, b_step)))
-            # An address names a pair of metadata columns, and the selector one of the two.
-            pair, selector = divmod(step * metadata_columns, 2)
-            if a_sparse_metadata is not None:
-                fields.append(f"[{operand(a_sparse_metadata.at(2 * pair))}]")
-            tile, scale_id = divmod(step * scales_per_step, _SCALES_PER_COLUMN)
-            shape = (blocks * d.shape[0], blocks * span.width)
-            fields.append(operand(i32(form.descriptor(*shape, transposed, selector, scale_id))))
-            for scale in filter(None, (a_scale, b_scale)):
-                fields.append(f"[{operand(scale.at(tile * scale.columns * _SCALES_PER_COLUMN // scale.shape[1]))}]")
-            fields.append(operand(condition(True if step else accumulate)))
-            instruction.emit(f"{opcode} {', '.join(fields)};", None)
+    for step, span in itertools.product(range(steps), spans):
+        instruction = Instruction()
+        operand = instruction.operand
+        fields = _matrix_fields(instruction, d, lhs, rhs, span, step, steps)
+        # An address names a pair of metadata columns, and the selector one of the two.
+        pair, selector = divmod(step * metadata_columns, 2)
+        if a_sparse_metadata is not None:
+            fields.append(f"[{operand(a_sparse_metadata.at(2 * pair))}]")
+        tile, scale_id = divmod(step * scales_per_step, _SCALES_PER_COLUMN)
+        m, n = (size * (1 + collective) for size in (d.shape[0], span.width))
+        fields.append(operand(i32(form.descriptor(m, n, transposed, selector, scale_id))))
+        for scale in filter(None, (a_scale, b_scale)):
+            fields.append(f"[{operand(scale.at(tile * scale.columns * _SCALES_PER_COLUMN // scale.shape[1]))}]")
+        fields.append(operand(condition(True if step else accumulate)))
+        instruction.emit(f"{opcode} {', '.join(fields)};")
+
+
+def _count_steps(
+    d: TMEMRef, a: SharedOperand | TMEMRef, b: SharedOperand, a_step: int, sparsity: int, collective: bool
+) -> int:
+    """Checks the shapes, and returns how many instructions K takes, of which each reads `a_step` columns of `a`."""
+    m, k = a.shape if isinstance(a, TMEMRef) else (a.other_size, a.k_size)
+    _require(
+        (*d.shape, sparsity * k) == (m, (1 + collective) * b.other_size, b.k_size) and k,
+        f"shapes (m, n) += (m, k{' / 2' * (sparsity - 1)}) @ (k, n{' / 2' * collective}), "
+        f"and got {d.shape} += {(m, k)} @ {(b.k_size, b.other_size)}",
+    )
+    _require(k % a_step == 0, f"k to be a multiple of {a_step * sparsity} for {b.element_type}, not {b.k_size}")
+    return k // a_step
+
+
+def _matrix_fields(
+    instruction: Instruction,
+    d: TMEMRef,
+    a: SharedOperand | TMEMRef,
+    b: SharedOperand,
+    span: _Span,
+    step: int,
+    steps: int,
+) -> list[str]:
+    """Returns the text of one instruction's first three operands."""
+
+    def window(matrix: SharedOperand, first: int, count: int) -> str:
+        depth = matrix.k_size // steps
+        return instruction.operand(matrix_descriptor(matrix, first, count, step * depth, depth))
+
+    return [
+        f"[{instruction.operand(d.at(span.column, span.lane))}]",
+        f"[{instruction.operand(a.at(step * _STEP_BITS // 32))}]"
+        if isinstance(a, TMEMRef)
+        else window(a, 0, d.shape[0]),
+        window(b, span.first, span.width),
+    ]
 
 
 def _check_operands(

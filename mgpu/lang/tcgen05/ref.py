@@ -102,16 +102,7 @@ class TMEMRef:
         layout = layout or self._default_layout()
         plan = self.plan(layout, is_store=False)
         suffix = None if reduce is None else self._reduction_suffix(plan, reduce, is_signed)
-        words: list[Value] = []
-        extremes: list[Value] = []
-        for access in plan.accesses:
-            count, form = access.words, _form(plan, access, "pack")
-            if suffix is None:
-                text = f"tcgen05.ld.{form}.b32 {ptx.register_list(0, count)}, [${count}];"
-            else:
-                text = f"tcgen05.ld.red.{form}.{suffix} {ptx.register_list(0, count)}, ${count}, [${count + 1}];"
-            loaded = ptx.emit(text, self._address_of(access), results=[types.integer(32)] * (count + bool(suffix)))
-            words, extremes = words + loaded[:count], extremes + loaded[count:]
+        words, extremes = self._start_loads(plan, suffix)
         ptx.emit("tcgen05.wait::ld.sync.aligned;")
         ready, piece = ptx.pin(words + extremes), ir.VectorType.get((plan.per_word,), self.dtype)
         slots = Slots([from_words([word], piece) for word in ready[: len(words)]], plan.slots)
@@ -125,6 +116,20 @@ class TMEMRef:
         rows = self.layout.as_tiled_layout().reduce((1,))
         columns = (FragmentedArray.from_slots(part, self.shape[:1], rows, is_signed) for part in parts)
         return array, functools.reduce(lambda x, y: x.apply(op, x, y), columns).to_layout(layout.reduce((1,)))
+
+    def _start_loads(self, plan: TMEMPlan, suffix: str | None) -> tuple[list[Value], list[Value]]:
+        """Returns the words on their way, and with a reduction's `suffix` each instruction's extreme."""
+        words: list[Value] = []
+        extremes: list[Value] = []
+        for access in plan.accesses:
+            count, form = access.words, _form(plan, access, "pack")
+            if suffix is None:
+                text = f"tcgen05.ld.{form}.b32 {ptx.register_list(0, count)}, [${count}];"
+            else:
+                text = f"tcgen05.ld.red.{form}.{suffix} {ptx.register_list(0, count)}, ${count}, [${count + 1}];"
+            loaded = ptx.emit(text, self._address_of(access), results=[types.integer(32)] * (count + bool(suffix)))
+            words, extremes = words + loaded[:count], extremes + loaded[count:]
+        return words, extremes
 
     def _reduction_suffix(self, plan: TMEMPlan, reduce: str, is_signed: bool | None) -> str | None:
         """Returns the qualifiers with which the load itself reduces, where it can."""

@@ -17,10 +17,7 @@ from mgpu.lang import scalars
 from mgpu.lang.addresses import element_bits, origin_of, ref_strides
 from mgpu.lang.divisibility import known_divisor
 from mgpu.lang.indexing import get_contiguous_strides, parse_indices
-from mgpu.lang.transforms import MemRefTransform
-
-# Transforms act on strides. Giving dimension d a stride of 2 ** (d * this) lets both d and the step be read back.
-_TAG_BITS = 64
+from mgpu.lang.transforms import MemRefTransform, transformed_parts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,16 +105,12 @@ def region_of(
         lengths[kept[axis]] //= 2
         dims[kept[axis]] = dims[kept[axis]].moved(which, lengths[kept[axis]])
 
-    sizes, tags = tuple(lengths[dim] for dim in kept), tuple(1 << dim * _TAG_BITS for dim in kept)
-    for transform in transforms:
-        sizes, tags = transform.transform_shape(sizes), transform.transform_strides(tags)
+    parts = transformed_parts([lengths[dim] for dim in kept], transforms)
+    sizes = tuple(part.size for part in parts)
     if 0 in sizes or 0 in shape:
         raise ValueError(f"TMA cannot copy nothing: the slice has shape {sizes}, of an array of {tuple(shape)}.")
     smem_strides, smem_divisor = _smem_side(smem_ref, gmem_ref, sizes)
-    digits = []
-    for size, tag, smem_stride in zip(sizes, tags, smem_strides, strict=True):
-        dim = (tag.bit_length() - 1) // _TAG_BITS
-        digits.append(Digit(dim, size, tag >> dim * _TAG_BITS, smem_stride * bits))
+    digits = [Digit(kept[x.dim], x.size, x.step, stride * bits) for x, stride in zip(parts, smem_strides, strict=True)]
     for dim in kept:
         # Tiles that were rounded up reach past the slice.
         reach = sum((digit.size - 1) * digit.step for digit in digits if digit.dim == dim)
