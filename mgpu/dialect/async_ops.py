@@ -10,6 +10,7 @@ from mgpu.ir.bindings import Operation, Value, ir
 from mgpu.ir.values import ptr_as_memref
 from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.scalars import all_of, i32
+from mgpu.lang.threads import dimensions
 
 
 def check_barrier(op: Operation, barrier: Value) -> None:
@@ -38,6 +39,11 @@ def _check_copy(op: Operation, gmem: Value, smem: Value | None, indices: Sequenc
         expect(op, smem.type.element_type == whole.element_type, "a copy cannot change the element type")
 
 
+def _cluster_dims(collective: Any) -> Any:
+    is_attribute = isinstance(collective, ir.Attribute) or collective is None
+    return collective if is_attribute else dimensions(collective)
+
+
 def _starts(indices: Sequence[Any]) -> list[Value]:
     return [index if isinstance(index, ir.Value) else i32(index) for index in indices]
 
@@ -64,7 +70,7 @@ def async_load(
     """
     targets.require("tma", "async_load", "Use vector_load and vector_store.")
     operands = (source, destination, barrier_operand(barrier), _starts(indices), all_of(predicate))
-    ASYNC_LOAD(*operands, slice_lengths=slice_lengths, collective=collective)
+    ASYNC_LOAD(*operands, slice_lengths=slice_lengths, collective=_cluster_dims(collective))
 
 
 @define("async_store", "source", "destination", "indices*", "predicate?", attributes=["slice_lengths"])
@@ -105,7 +111,9 @@ def async_prefetch(
 ) -> None:
     """Starts bringing a slice of global memory into the L2 cache."""
     targets.require("tma", "async_prefetch")
-    ASYNC_PREFETCH(source, _starts(indices), all_of(predicate), slice_lengths=slice_lengths, collective=collective)
+    ASYNC_PREFETCH(
+        source, _starts(indices), all_of(predicate), slice_lengths=slice_lengths, collective=_cluster_dims(collective)
+    )
 
 
 @define("arrive_expect_tx", "barrier", "expect_tx")

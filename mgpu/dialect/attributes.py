@@ -21,7 +21,7 @@ from mgpu.layouts import (
     WGSplatFragLayout,
     WGStridedFragLayout,
 )
-from mgpu.layouts.memory import NO_SWIZZLE
+from mgpu.layouts.memory import NO_SWIZZLE, checked_swizzle
 from mgpu.layouts.tensor_memory import TMEMLayout
 
 
@@ -145,7 +145,7 @@ class SwizzleTransformAttr:
     @staticmethod
     def get(swizzle: int) -> Attribute:
         """Returns the attribute for a swizzle of 16 (none), 32, 64 or 128 bytes."""
-        return _make("swizzle", int(SwizzlingMode(swizzle)))
+        return _make("swizzle", checked_swizzle(swizzle))
 
 
 class Transforms(NamedTuple):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,8 +38,12 @@ class OpDefinition:
             for name, given in zip(self.operands, operands, strict=True)
         ]
         values = [value for group in groups for value in group]
-        if not all(isinstance(value, ir.Value) for value in values):
-            raise TypeError(f"The operands of {self.name} must be kernel values, and are {operands}.")
+        for value in (value for value in values if not isinstance(value, ir.Value)):
+            raise TypeError(f"{self.name} takes kernel values, not {value!r}. from_fragments makes a tile of an array.")
+        for ty in (ty for ty in results if not isinstance(ty, ir.Type)):
+            raise TypeError(
+                f"{self.name} takes its result's type, such as ir.VectorType.get(shape, element), not {ty}."
+            )
         attrs = {name: _attribute(value) for name, value in attributes.items() if value is not None}
         if self._has_segments:
             attrs[_SEGMENTS] = ir.DenseI32ArrayAttr.get([len(group) for group in groups])
@@ -97,8 +102,8 @@ def _attribute(value: Any) -> Attribute:
         return ir.BoolAttr.get(value)
     if isinstance(value, str):
         return ir.StringAttr.get(value)
-    if isinstance(value, int):
-        return ir.IntegerAttr.get(types.integer(64), value)
+    if isinstance(value, numbers.Integral):
+        return ir.IntegerAttr.get(types.integer(64), int(value))
     return ir.ArrayAttr.get([_attribute(item if isinstance(item, ir.Attribute) else int(item)) for item in value])
 
 

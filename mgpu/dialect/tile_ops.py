@@ -1,6 +1,6 @@
 """The ops that make, move and annotate tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mgpu.dialect.attributes import Transforms, from_layout_attr, to_layout_attr
@@ -10,6 +10,7 @@ from mgpu.ir.bindings import Attribute, Operation, Type, Value, ir
 from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.array.atomics import ATOMIC_OPERATIONS
 from mgpu.lang.indexing import tile_shape
+from mgpu.lang.threads import check_not_alone
 
 
 def _check_transfer(op: Operation, tile: Value, ref: Value, mask: Value | None) -> None:
@@ -26,6 +27,7 @@ def VECTOR_LOAD(op: Operation, source: Value, mask: Value | None) -> None:
 
 def vector_load(source: Value, *, optimized: bool | None = None, mask: Value | None = None) -> Value:
     """Loads a whole reference as a tile, with zeros where `mask` is false. `optimized` forbids heavy bank conflicts."""
+    check_not_alone("A tile")
     ty = ref_type(source)
     if not ty.rank or not all(ty.shape):
         raise ValueError(f"A tile has at least one dimension and one element, unlike {ty}. Use memref.load.")
@@ -47,6 +49,7 @@ def vector_store(
     atomic: str | None = None,
 ) -> None:
     """Stores a tile to a whole reference, where `mask` holds. With `atomic`, combines with what is there, as signed."""
+    check_not_alone("A tile")
     VECTOR_STORE(value, destination, mask, optimized=optimized, atomic=atomic)
 
 
@@ -105,6 +108,10 @@ def WITH_TRANSFORMS(op: Operation, ref: Value) -> None:
 
 def with_transforms(ref: Value, transforms: Sequence[Attribute]) -> Value:
     """Returns the same reference, with its buffer pinned to a tiling and a swizzle."""
+    if not isinstance(transforms, Iterable) or not all(isinstance(x, ir.Attribute) for x in transforms):
+        raise TypeError(
+            f"Expected a list of TileTransformAttr.get(...) and SwizzleTransformAttr.get(...), not {transforms}."
+        )
     return WITH_TRANSFORMS(ref, results=[ref_type(ref)], transforms=transforms).result
 
 

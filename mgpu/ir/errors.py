@@ -8,7 +8,7 @@ from typing import Any
 from mgpu.ir import locations
 from mgpu.ir.bindings import Operation, ir
 
-USER_ERRORS = (ValueError, TypeError, IndexError, NotImplementedError)
+USER_ERRORS = (ValueError, TypeError, IndexError, ZeroDivisionError, NotImplementedError)
 
 
 def locate(error: Exception, line: locations.SourceLine | None) -> None:

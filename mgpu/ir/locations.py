@@ -2,8 +2,11 @@
 
 import concurrent
 import contextlib
+import dataclasses
+import enum
 import functools
 import os
+import string
 import threading
 import traceback
 from collections.abc import Iterator
@@ -21,8 +24,7 @@ _LIBRARY = _PACKAGE + "ops" + os.sep
 _MACHINERY = (
     _PACKAGE,
     *(module.__path__[0] + os.sep for module in (jax, jaxlib, np, concurrent)),
-    contextlib.__file__,
-    functools.__file__,
+    *(str(module.__file__) for module in (contextlib, dataclasses, enum, functools, string)),
 )
 
 for _path in _MACHINERY:

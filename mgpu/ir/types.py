@@ -125,7 +125,7 @@ def c(val: int | float, ty: Type) -> Value:
     """Returns a constant of an integer, index, floating-point or vector type."""
     scalar = element_type(ty)
     if isinstance(scalar, ir.FloatType):
-        attribute = ir.FloatAttr.get(scalar, float(val))
+        attribute = ir.FloatAttr.get(scalar, _within_range(float(val), scalar) if scalar.width < 16 else float(val))
     elif isinstance(scalar, (ir.IntegerType, ir.IndexType)):
         attribute = ir.IntegerAttr.get(scalar, _wrap_to_signed(val, bitwidth(scalar), scalar))
     else:
@@ -135,8 +135,19 @@ def c(val: int | float, ty: Type) -> Value:
     return arith.ConstantOp(ty, attribute).result
 
 
+def _within_range(val: float, ty: Type) -> float:
+    """MLIR would make NaN of a number that is too large for a float with no infinity."""
+    dtype = float_dtype(ty)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    if not abs(val) > largest or np.isinf(np.array(math.inf).astype(dtype)):
+        return val
+    if math.isfinite(val):
+        raise ValueError(f"{val} is not a value of type {ty}, whose largest is {largest:g}. Use a wider type.")
+    return math.copysign(largest, val)
+
+
 def _wrap_to_signed(val: int | float, bits: int, ty: Type) -> int:
-    if val != int(val) or not -(1 << bits - 1) <= int(val) < 1 << bits:
+    if not -(1 << bits - 1) <= val < 1 << bits or val != int(val):
         raise ValueError(f"{val} is not a value of type {ty}. Use a wider or a floating-point type.")
     number = int(val)
     return number - (1 << bits) if number >= 1 << bits - 1 else number

@@ -11,6 +11,7 @@ from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.values import bitcast, vector_elements, vector_of
 from mgpu.lang.array import FragmentedArray
+from mgpu.lang.array.fragmented_array import check_arrays
 from mgpu.layouts import WARPGROUP_SIZE, WGMMA_LAYOUT
 
 # Past 255, registers spill and ptxas warns. Past this, compiling would take minutes.
@@ -55,11 +56,13 @@ class WGMMAAccumulator:
         _check((m, n), ty)
         zero = types.c(0, ty if types.bitwidth(ty) == 32 else types.integer(32))
         registers = ptx.pin([zero] * _register_count((m, n), ty))
-        return cls(tuple(registers), (m, n), ty, None if types.is_float(ty) else is_signed is not False, WGMMA_LAYOUT)
+        is_signed = types.signedness(ty, types.signedness_given(ty if dtype is None else dtype, is_signed) is not False)
+        return cls(tuple(registers), (m, n), ty, is_signed, WGMMA_LAYOUT)
 
     @classmethod
     def from_registers(cls, registers: FragmentedArray, sync: bool = True) -> "WGMMAAccumulator":
         """Returns an accumulator that starts as an array. Every `wgmma` fences, so `sync` changes nothing."""
+        check_arrays("from_registers", registers)
         ty = registers.mlir_dtype
         _check(registers.shape, ty)
         pairs = registers.to_layout(WGMMA_LAYOUT).registers.flat

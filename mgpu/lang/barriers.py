@@ -30,7 +30,7 @@ def check_count(count: Any, what: str, least: int = 1, most: int = MAX_COUNT) ->
 
 def check_pending_groups(allow_groups: Any) -> None:
     """Refuses what cannot be the count of asynchronous groups that a wait leaves unfinished."""
-    if not isinstance(allow_groups, int) or allow_groups < 0:
+    if not isinstance(allow_groups, numbers.Integral) or int(allow_groups) < 0:
         raise ValueError(f"allow_groups must be a static count that is not negative, and is {allow_groups!r}.")
 
 

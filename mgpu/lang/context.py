@@ -53,7 +53,10 @@ def _is_load(src_ref: Value, dst_ref: Value) -> bool:
 
 def _check_load_barrier(barrier: Any) -> BarrierRef:
     if not isinstance(barrier, BarrierRef) or barrier.is_remote:
-        raise ValueError("A TMA load reports to `barrier`, which must be one of this block's mgpu.Barrier scratch.")
+        raise ValueError(
+            "A TMA load reports to `barrier`, which must be one of this block's mgpu.Barrier scratch. In a tile-level "
+            "body, use mgpu.dialect.async_load, or pass the barrier's `barrier_ref`."
+        )
     return barrier
 
 
@@ -114,7 +117,7 @@ class LaunchContext:
         if gmem_peer_id is not None:
             _refuse_other_gpus("gmem_peer_id")
         is_load, transforms = _is_load(src_ref, dst_ref), as_transforms(gmem_transform)
-        if implementation is AsyncCopyImplementation.CP_ASYNC:
+        if AsyncCopyImplementation(implementation) is AsyncCopyImplementation.CP_ASYNC:
             _refuse_given("cp.async", collective=collective, leader_tracked=leader_tracked, reduction_op=reduction_op)
             if not is_load:
                 raise ValueError("cp.async only loads into shared memory. Store with TMA or mgpu.copy_tiled.")

@@ -23,37 +23,48 @@ class _Carry:
     def __init__(self, tree: Any, what: str) -> None:
         self._structure: Any
         leaves, self._structure = jax.tree.flatten(tree)
-        self._what = what
+        self._what, self._tree = what, tree
         self.values = [self._as_value(leaf) for leaf in leaves]
         self.types = [value.type for value in self.values]
 
     def _as_value(self, leaf: Any, ty: Type | None = None) -> Value:
         if isinstance(leaf, ir.Value):
             return leaf
-        if not isinstance(leaf, numbers.Real):
+        if not isinstance(scalars.static_number(leaf), numbers.Real):
             raise TypeError(f"{self._what} must hold kernel values or numbers, and one is a {type(leaf).__name__}.")
-        if ty is not None:
-            return scalars.convert(leaf, ty)
-        return scalars.condition(leaf) if isinstance(leaf, bool) else scalars.unify(leaf, leaf)[0]
+        return scalars.as_scalar(leaf) if ty is None else scalars.convert(leaf, ty)
 
     def rebuild(self, values: Sequence[Value]) -> Any:
         """Returns the pytree that holds these values. Only bare scalars get operators: not an array's registers."""
-        return _wrap_bare(jax.tree.unflatten(self._structure, list(values)))
+        return jax.tree.map(scalars.wrap, jax.tree.unflatten(self._structure, list(values)), is_leaf=_is_not_container)
 
     def flatten(self, tree: Any) -> list[Value]:
         """Returns the values of a pytree that must match this one."""
         leaves, structure = jax.tree.flatten(tree)
         if self._structure != structure and (leaves or self.values):
-            raise ValueError(f"{self._what} must keep one structure, but {self._structure} became {structure}.")
+            raise ValueError(
+                f"{self._what} must keep one structure, but {_outline(self._tree)} became {_outline(tree)}. Return "
+                "as many values, and give each array its shape, layout and signedness from the start, as by "
+                "FragmentedArray.splat(value, shape, layout)."
+            )
         values = [self._as_value(leaf, ty) for leaf, ty in zip(leaves, self.types, strict=True)]
         for value, ty in zip(values, self.types, strict=True):
             if value.type != ty:
-                raise ValueError(f"{self._what} must keep their types, but {ty} became {value.type}. Convert it back.")
+                raise ValueError(
+                    f"{self._what} must keep their types, but {ty} became {value.type}. Convert it back, or start "
+                    "from mgpu.c(number, dtype)."
+                )
         return values
 
 
-def _wrap_bare(tree: Any) -> Any:
-    return jax.tree.map(scalars.wrap, tree, is_leaf=lambda node: not isinstance(node, (tuple, list, dict, type(None))))
+def _is_not_container(node: Any) -> bool:
+    return not isinstance(node, (tuple, list, dict, type(None)))
+
+
+def _outline(tree: Any) -> str:
+    """Writes a pytree with each value's type in its place."""
+    named = jax.tree.map(lambda x: str(x.type if isinstance(x, ir.Value) else x), tree, is_leaf=_is_not_container)
+    return str(named).replace("'", "")
 
 
 @contextlib.contextmanager
@@ -66,6 +77,8 @@ def when(cond: Value | bool) -> Iterator[None]:
 
 def if_else(cond: Value | bool, on_true: Callable[[], Any], on_false: Callable[[], Any]) -> Any:
     """Runs one of two functions, and returns its result. Both must return the same structure and types."""
+    if not (callable(on_true) and callable(on_false)):
+        raise TypeError("if_else takes two functions of no arguments. To choose between values, use mgpu.select.")
     cond = scalars.condition(cond)
     # An op's result types are fixed when it is made, so the first branch is traced elsewhere and then moved.
     draft = scf.IfOp(cond)
@@ -158,7 +171,8 @@ class Variable:
     """A scalar of each thread's own that can be assigned inside loops and branches. It lives in a register."""
 
     def __init__(self, initial: Any) -> None:
-        initial = scalars.unify(initial, initial)[0]
+        self._began_as_int = not isinstance(initial, ir.Value) and isinstance(scalars.static_number(initial), int)
+        initial = scalars.as_scalar(initial)
         self._type = initial.type
         self._stored_type = types.integer(64) if isinstance(self._type, ir.IndexType) else self._type
         with current_trace().entry_insertion_point():
@@ -171,4 +185,9 @@ class Variable:
 
     def set(self, value: Any) -> None:
         """Replaces the value, converting the new one to the variable's type."""
+        if self._began_as_int and isinstance(value, ir.Value) and types.is_float(value.type):
+            raise TypeError(
+                f"This Variable began as an integer, and would drop the fraction of an {value.type}. Begin it with "
+                "0.0, or convert the value with .astype()."
+            )
         llvm.store(scalars.convert(value, self._stored_type), self._address)

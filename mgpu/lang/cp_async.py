@@ -46,7 +46,9 @@ def cp_async(
     more is copied through registers instead, as is all data on sm_75.
     """
     source = view_of(src)
-    target = view_of(dst, swizzle, ref_type(dst).rank - ref_type(src).rank)
+    if not 0 <= (tiling_rank := ref_type(dst).rank - ref_type(src).rank) <= ref_type(src).rank:
+        raise ValueError(f"{dst.type} is neither the shape of {src.type} nor a tiling of it. Use memref_reshape.")
+    target = view_of(dst, swizzle, tiling_rank)
     if barrier is not None and layout is not None and layout.bind(target.shape).threads != WARPGROUP:
         raise ValueError("Only a warpgroup's copy can report to a barrier. Wait with await_cp_async(threads=).")
     _copy(source, target, _element_type(src, dst), layout, mask, fill, rows)
@@ -136,6 +138,8 @@ def _copy(
     shape, is_signed = gathered_shape(source, rows), types.signedness(element, False)
     layout = layout or coalesced_layout(shape, source.memory.element_bits, default_group())
     is_signed = fill.is_signed if isinstance(fill, FragmentedArray) else is_signed
+    if shape != target.shape:
+        raise ValueError(f"The copy reads shape {shape}, but shared memory holds {target.shape}. Slice one to fit.")
     reading = describe_transfer(source, shape, layout, mask, rows)
     writing = describe_transfer(target, shape, layout, None, None)
     bits = next((bits for bits in _COPY_BITS if _can_copy(reading, writing, bits)), None)
@@ -177,6 +181,8 @@ def _finish(barrier: Any, arrive: bool) -> None:
         if targets.has("cp.async"):
             ptx.emit("cp.async.commit_group;")
         return
+    if not hasattr(barrier, "get_ptr"):
+        raise TypeError(f"`barrier` must be what the body gets for mgpu.Barrier scratch, and is {barrier!r}.")
     check_fits(WARPGROUP)
     # Each thread holds the phase open until its copies land. Only when all do may the counted arrival come.
     ptx.emit("cp.async.mbarrier.arrive.shared.b64 [$0];", address := barrier.get_ptr())

@@ -7,7 +7,7 @@ from mgpu.ir import ptx, types
 from mgpu.ir.bindings import Value, math_dialect
 from mgpu.lang.branches import reaches
 from mgpu.lang.scalars import Scalar, all_of, i32, select
-from mgpu.lang.threads import block_barrier, lane_idx, thread_idx, warpgroup_barrier
+from mgpu.lang.threads import block_barrier, check_not_alone, lane_idx, thread_idx, warpgroup_barrier
 from mgpu.lang.trace import current_trace, launch_shape
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP, WARPGROUP_SIZE, ThreadGroup, as_group
 
@@ -115,6 +115,7 @@ def lanes_of(group: ThreadGroup) -> Any:
 
 def shuffle(word: Value, mode: str, lane: Value | int, group: ThreadGroup) -> Value:
     """Returns a word as another lane has it: lane `lane` in mode "idx", or this lane XOR `lane` in mode "bfly"."""
+    check_not_alone("An array that moves between lanes")
     operand, operands = (lane, ()) if isinstance(lane, int) else ("$2", (lane,))
     if (lanes := lanes_of(group)) is None:
         return ptx.emit(f"shfl.sync.{mode}.b32 $0, $1, {operand}, 31, -1;", word, *operands, results=[word.type])[0]

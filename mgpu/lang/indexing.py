@@ -1,8 +1,9 @@
 """Indices and slices of references."""
 
 import dataclasses
+import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mgpu.ir.bindings import Value, ir
@@ -32,11 +33,13 @@ def parse_indices(
 ) -> tuple[list[Value | int], list[int], list[bool]]:
     """Returns, for each dimension, where an index starts, how long it is, and whether the dimension is dropped."""
     indices = list(index) if isinstance(index, (tuple, list)) else [index]
+    if any(entry is None for entry in indices):
+        raise IndexError("None cannot add a dimension. Use broadcast_in_dim on an array, or memref_unsqueeze.")
     missing = [slice(None)] * (len(shape) - sum(entry is not Ellipsis for entry in indices))
     gap = next((i for i, entry in enumerate(indices) if entry is Ellipsis), len(indices))
     indices[gap : gap + 1] = missing
     if len(indices) > len(shape):
-        raise IndexError(f"Too many indices: {len(indices)} for a reference of shape {tuple(shape)}.")
+        raise IndexError(f"Too many indices: {len(indices)} for shape {tuple(shape)}.")
     starts, lengths, dropped = [], [], []
     for axis, (entry, size) in enumerate(zip(indices, shape, strict=True)):
         start, length = _parse_entry(entry, size, axis, allow_negative)
@@ -73,6 +76,16 @@ def _parse_entry(entry: Any, size: int, axis: int, allow_negative: bool) -> tupl
         f"The index of axis {axis} must be an integer, a slice or mgpu.ds(...), "
         f"not {getattr(start, 'type', type(start).__name__)}."
     )
+
+
+def reshaped(old: Sequence[int], new: Sequence[int] | int) -> tuple[int, ...]:
+    """Returns a shape that holds the same elements as `old`, with any -1 standing for what is left, as in NumPy."""
+    asked = tuple(map(int, new if isinstance(new, Iterable) else (new,)))
+    rest = math.prod(old) // (-math.prod(asked) or 1) if asked.count(-1) == 1 else -1
+    shape = tuple(rest if size == -1 else size for size in asked)
+    if math.prod(shape) != math.prod(old) or min(shape, default=1) < 1:
+        raise ValueError(f"Cannot reshape {tuple(old)} to {asked}: they must hold the same elements.")
+    return shape
 
 
 def tile_shape(shape: Sequence[int], tiling: Sequence[int]) -> tuple[int, ...]:

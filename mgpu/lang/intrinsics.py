@@ -54,6 +54,10 @@ def prmt(high: Value, low: Value, permutation: Value | int) -> Value:
 
 def shfl_bfly(x: Value, distance: Value | int) -> Value:
     """Returns the scalar or vector `x` of the lane whose number is this one's XOR `distance`."""
+    if not isinstance(x, ir.Value):
+        raise TypeError(f"shfl_bfly takes a kernel's scalar or vector, not {x!r}. An array moves with to_layout.")
+    if not isinstance(distance, ir.Value) and not 0 <= distance < WARP_SIZE:
+        raise ValueError(f"Shuffles stay in a warp of {WARP_SIZE} lanes, and {distance} leaves it. Use shared memory.")
     if isinstance(x.type, ir.IndexType):
         return index(shfl_bfly(Scalar(x).astype(types.integer(64)), distance))
     bits, word = types.bitwidth(x.type), types.integer(32)

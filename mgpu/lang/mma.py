@@ -9,6 +9,7 @@ from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.values import bitcast
 from mgpu.lang.array import FragmentedArray
+from mgpu.lang.array.fragmented_array import check_arrays
 from mgpu.lang.array.slots import Slots, words_of
 from mgpu.layouts.tiled import Replicated, TiledLayout
 from mgpu.layouts.tiling import Tiling
@@ -119,13 +120,18 @@ def _instruction_tiles(operand: str, depth: int) -> tuple[str, int, list[int], l
 
 def mma(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray) -> FragmentedArray:
     """Returns `acc + a @ b`, for operands in `MMALayouts`. f32 operands are multiplied as tf32."""
+    check_arrays("mma", acc, a, b)
     if any(len(x.shape) != 2 for x in (acc, a, b)) or (*acc.shape, a.shape[1]) != (a.shape[0], *b.shape[::-1]):
         raise ValueError(f"mma adds (m, k) @ (k, n) to (m, n), and got {a.shape} @ {b.shape} and {acc.shape}.")
     d_name, a_name, b_name = _operand_names(acc, a, b)
     layouts = _layouts_of(acc, a.mlir_dtype)
+    if a.shape[1] % (depth := layouts.lhs.base_tile_shape[1]):
+        raise ValueError(
+            f"mma needs k to be a multiple of {depth} for {a.mlir_dtype}, not {a.shape[1]}. Pad it with zeros."
+        )
     total, lhs, rhs = _Fragments(acc, layouts.acc), _Fragments(a, layouts.lhs), _Fragments(b, layouts.rhs)
-    (m_step, n_step), k_step = layouts.acc.base_tile_shape, layouts.lhs.base_tile_shape[1]
-    shape, k_step, k_parts, row_groups = _instruction_tiles(a_name, k_step)
+    m_step, n_step = layouts.acc.base_tile_shape
+    shape, k_step, k_parts, row_groups = _instruction_tiles(a_name, depth)
     instruction = f"mma.sync.aligned.{shape}.row.col.{d_name}.{a_name}.{b_name}.{d_name}"
     corners = itertools.product(range(0, acc.shape[0], m_step), range(0, acc.shape[1], n_step), row_groups)
     tiles = [([m + row for row in rows], n) for m, n, rows in corners]

@@ -38,6 +38,8 @@ class Partition:
         self.partition, self.base_offset = tuple(partition), base_offset
         block, counts, self._steps = list(elements), [], []
         for dim, given in zip(partition, num_chunks or chunk_size or (), strict=True):
+            if dim is not None and not -len(block) <= dim < len(block):
+                raise ValueError(f"`partition` names dimension {dim}, which shape {tuple(elements)} lacks.")
             if dim is None and num_chunks is None:
                 raise ValueError("A grid dimension that cuts nothing has no chunk size. Give num_chunks instead.")
             count = given if num_chunks is not None or dim is None else _exact_quotient(block[dim], given)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from mgpu.ir.bindings import Type, Value, ir, memref
 from mgpu.ir.values import memref_ptr, ptr_as_memref
 from mgpu.lang import scalars
 from mgpu.lang.addresses import element_bits, known_alignment, ref_strides, ref_type
-from mgpu.lang.indexing import ds, get_contiguous_strides, parse_indices
+from mgpu.lang.indexing import ds, get_contiguous_strides, parse_indices, reshaped
 
 
 def _view_type(like: Type, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Type:
@@ -64,9 +65,8 @@ def memref_transpose(ref: Value, permutation: Sequence[int]) -> Value:
 
 def memref_reshape(ref: Value, shape: Sequence[int]) -> Value:
     """Returns a view of the same elements, in row-major order, with another shape."""
-    ty, shape = ref_type(ref), [int(size) for size in shape]
-    if math.prod(shape) != math.prod(ty.shape) or min(shape, default=1) <= 0:
-        raise ValueError(f"Cannot reshape {tuple(ty.shape)} to {tuple(shape)}: they must hold the same elements.")
+    ty = ref_type(ref)
+    shape = list(reshaped(ty.shape, shape))
     if shape == list(ty.shape):
         return ref
     if 1 in ty.shape:
@@ -170,9 +170,13 @@ def memref_load(ref: Value, index: Any = ()) -> Value:
 def memref_store(value: Any, ref: Value, index: Any = ()) -> None:
     """Writes a scalar or a Python number to the one element of a reference that `index` selects."""
     element = ref_type(ref).element_type
+    if not isinstance(scalars.static_number(value), (ir.Value, numbers.Real)):
+        raise TypeError(f"memref_store writes one scalar, not a {type(value).__name__}. An array has store_untiled.")
     if isinstance(value, ir.Value) and value.type != element:
         raise TypeError(f"Cannot store a {value.type} to a reference of {element}. Convert it with .astype() first.")
-    memref.store(value if isinstance(value, ir.Value) else scalars.c(value, element), ref, _element_index(ref, index))
+    memref.store(
+        value if isinstance(value, ir.Value) else scalars.convert(value, element), ref, _element_index(ref, index)
+    )
 
 
 def _element_index(ref: Value, index: Any) -> list[Value]:

@@ -130,10 +130,16 @@ class Ring(ScratchKind):
 
     def allocate(self, arena: Arena) -> RingRef:
         arrivals = len(jax.tree.leaves(self.slot)) if self.arrivals is None else self.arrivals
+        check_count(arrivals, "The arrivals that fill a ring's slot, by default one for each of its arrays,")
         full = Barrier(arrivals, self.stages).allocate(arena)
         if self.tensor_cores_release:
             paired = any(launch_shape().cluster[dim] > 1 for dim in dimensions(self.collective_dims))
             freed = Barrier(self.consumers, self.stages).allocate(arena)
             return RingRef(arena.own_arrays, full, freed, lambda barrier, _: commit_arrive(barrier, paired))
+        if self.consumers > launch_shape().warpgroups:
+            raise ValueError(
+                f"This ring waits for {self.consumers} warpgroups to release each slot, and the block has "
+                f"{launch_shape().warpgroups}. Count `consumers` in this block's warpgroups."
+            )
         empty = ClusterBarrier(self.collective_dims, self.consumers * WARPS_IN_WARPGROUP, self.stages).allocate(arena)
         return RingRef(arena.own_arrays, full, empty, _release_from_warps)

@@ -15,7 +15,7 @@ from mgpu.lang.operations import BASIC, Operation
 def _apply(name: str, x: Any, y: Any) -> "Scalar":
     operation, x, y = _OPERATIONS[name], static_number(x), static_number(y)
     values, is_logic = [z for z in (x, y) if isinstance(z, ir.Value)], operation.on_bools is not None
-    is_logic &= all(isinstance(z, ir.Value) or z in (0, 1) for z in (x, y))
+    is_logic &= all(z in (0, 1) for z in (x, y) if isinstance(z, numbers.Real))
     if values and not is_logic and all(value.type == types.integer(1) for value in values):
         x, y = (i32(z) if isinstance(z, ir.Value) else z for z in (x, y))  # Conditions count as 0 and 1.
     left, right = unify(x, y)

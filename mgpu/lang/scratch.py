@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +37,10 @@ class Union:
 
     members: Sequence[Any]
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.members, Sequence):
+            raise TypeError(f"A Union takes a list of the pytrees that overlap, and got {self.members!r}.")
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.members)
 
@@ -57,8 +61,8 @@ def array_shape(leaf: Any, role: str) -> jax.ShapeDtypeStruct:
     """Returns the shape and dtype of an array or a ShapeDtypeStruct, checked for use in a kernel."""
     if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
         raise TypeError(f"{role} must be an array or a jax.ShapeDtypeStruct, not {leaf!r}.")
-    if not all(isinstance(size, (int, np.integer)) and size >= 0 for size in leaf.shape):
-        raise ValueError(f"{role} has shape {leaf.shape}, but sizes must be static and not negative.")
+    if not isinstance(leaf.shape, Iterable) or not all(isinstance(n, (int, np.integer)) and n >= 0 for n in leaf.shape):
+        raise ValueError(f"{role} has shape {leaf.shape}, but that must list sizes that are static and not negative.")
     types.dtype_bitwidth(leaf.dtype)
     return jax.ShapeDtypeStruct(tuple(map(int, leaf.shape)), leaf.dtype)
 

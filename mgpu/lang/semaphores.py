@@ -7,9 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from mgpu.ir import ptx, types
-from mgpu.ir.bindings import Value
+from mgpu.ir.bindings import Value, ir
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang import marks
+from mgpu.lang.barriers import check_count
 from mgpu.lang.control import while_loop
 from mgpu.lang.scalars import Scalar, all_of, i32
 from mgpu.lang.scratch import Arena, ScratchKind
@@ -36,7 +37,7 @@ class SemaphoreRef:
     count: int = 1
 
     def __getitem__(self, offset: Value | int) -> "SemaphoreRef":
-        if isinstance(offset, int) and not 0 <= offset < self.count:
+        if not isinstance(offset, ir.Value) and not 0 <= offset < self.count:
             raise IndexError(f"Semaphore {offset} is out of bounds for an array of {self.count}.")
         return SemaphoreRef(getelementptr(self.ptr, [i32(offset)], types.integer(32)))
 
@@ -103,4 +104,5 @@ class Semaphore(ScratchKind):
     count: int = 1
 
     def allocate(self, arena: Arena) -> SemaphoreRef:
+        check_count(self.count, "The number of semaphores", most=(1 << 31) - 1)
         return SemaphoreRef(memref_ptr(Workspace((self.count,), np.int32).allocate(arena)), self.count)

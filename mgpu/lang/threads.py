@@ -3,8 +3,9 @@
 import contextlib
 import enum
 import math
+import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Value, gpu
@@ -28,14 +29,18 @@ class ThreadSubset(enum.IntEnum):
     WARPGROUP = 2
     BLOCK = 3
 
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise ValueError(f"A scope is mgpu.ThreadSubset.WARP, .WARPGROUP or .BLOCK, and not {value!r}.")
+
 
 def dimensions(dims: Any) -> tuple[int, ...]:
     """Returns one grid dimension or several, given as `gpu.Dimension`, 0 to 2, or "x" to "z", as integers."""
-    listed = [dims] if isinstance(dims, (int, str, gpu.Dimension)) else list(dims)
-    numbers = tuple("xyz".find(dim) if isinstance(dim, str) and len(dim) == 1 else int(dim) for dim in listed)
-    if not set(numbers) <= {0, 1, 2} or len(set(numbers)) != len(numbers):
-        raise ValueError(f"Expected distinct dimensions among x, y and z, and got {dims}.")
-    return numbers
+    listed = [dims] if isinstance(dims, (numbers.Integral, str, gpu.Dimension)) else list(dims)
+    found = tuple({"x": 0, "y": 1, "z": 2}.get(dim, -1) if isinstance(dim, str) else int(dim) for dim in listed)
+    if not set(found) <= {0, 1, 2} or len(set(found)) != len(found):
+        raise ValueError(f'Expected distinct dimensions, such as "x" or ("x", "y"), and got {dims!r}.')
+    return found
 
 
 def _linear_index(coordinate: Callable[[Any], Value], sizes: Sequence[int], dims: Sequence[int] = (0, 1, 2)) -> Any:
@@ -127,8 +132,19 @@ def single_thread_predicate(scope: ThreadSubset = ThreadSubset.BLOCK) -> Scalar:
 @contextlib.contextmanager
 def single_thread(scope: ThreadSubset = ThreadSubset.BLOCK) -> Iterator[None]:
     """Runs the enclosed code in one thread of each warp, warpgroup or block."""
-    with when(single_thread_predicate(scope)):
-        yield
+    trace = current_trace()
+    was_in, trace.is_in_single_thread = trace.is_in_single_thread, True
+    try:
+        with when(single_thread_predicate(scope)):
+            yield
+    finally:
+        trace.is_in_single_thread = was_in
+
+
+def check_not_alone(what: str) -> None:
+    """Refuses, inside `single_thread`, work that needs a thread's neighbours."""
+    if current_trace().is_in_single_thread:
+        raise ValueError(f"{what} needs all of its threads, and only one runs inside single_thread. Move it outside.")
 
 
 def warp_barrier() -> None:
@@ -172,13 +188,13 @@ def cluster_barrier() -> None:
 def synchronize(scope: ThreadSubset) -> None:
     """Waits for the threads of the warp, warpgroup or block."""
     barriers = {ThreadSubset.WARP: warp_barrier, ThreadSubset.WARPGROUP: warpgroup_barrier}
-    barriers.get(scope, block_barrier)()
+    barriers.get(ThreadSubset(scope), block_barrier)()
 
 
 def vote(cond: Value, scope: ThreadSubset) -> Scalar:
     """Returns whether a condition holds in every thread of the warp, warpgroup or block. They must all call it."""
     text, operands = "bar.red.and.pred $0, 0, $1;", []
-    if scope == ThreadSubset.WARP:
+    if ThreadSubset(scope) == ThreadSubset.WARP:
         text = "vote.sync.all.pred $0, $1, -1;"
     elif scope == ThreadSubset.WARPGROUP:
         text, operands = "bar.red.and.pred $0, $2, $3, $1;", [warpgroup_barrier_idx(), _warpgroup_threads()]

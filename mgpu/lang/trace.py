@@ -51,6 +51,7 @@ class KernelTrace:
         self.tensor_maps: list[TensorMapSpec] = []
         self.has_tile_ops = False
         self.is_cooperative = False
+        self.is_in_single_thread = False
         self.awaits_previous_kernel = False
         self.wait_profiler: Any = None
         self._next_barrier = 1 + shape.warpgroups

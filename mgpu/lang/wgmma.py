@@ -14,6 +14,7 @@ from mgpu.lang.array import FragmentedArray
 from mgpu.lang.barriers import check_pending_groups
 from mgpu.lang.matrix_descriptors import SharedOperand
 from mgpu.lang.scalars import condition
+from mgpu.lang.threads import check_not_alone
 from mgpu.lang.trace import launch_shape
 from mgpu.layouts.groups import WARPGROUP_SIZE
 from mgpu.layouts.named import WGMMA_LAYOUT, WGMMA_LAYOUT_8BIT, WGMMA_LAYOUT_TF32
@@ -151,6 +152,7 @@ def wgmma(
     targets.require("wgmma", "wgmma", "Blackwell has mgpu.tcgen05.mma, and mgpu.mma runs on every target.")
     if launch_shape().threads < WARPGROUP_SIZE:
         raise ValueError(f"wgmma takes a warpgroup of 128 threads, and the block has {launch_shape().threads}.")
+    check_not_alone("wgmma")
     if not isinstance(acc, WGMMAAccumulator):
         raise TypeError("`acc` must be a WGMMAAccumulator. Make one with its zero() or from_registers().")
     lhs = (

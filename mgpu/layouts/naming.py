@@ -1,5 +1,6 @@
 """Names for layouts, as people read them."""
 
+import contextlib
 from collections.abc import Iterable
 
 from mgpu.layouts import named
@@ -21,8 +22,9 @@ def describe(layout: Layout) -> str:
     if not layout.has_digits:
         return "an irregular layout"
     for name, spelling in NAMED.items():
-        if spelling.suits(layout.shape) and spelling.bind(layout.shape) == layout:
-            return name
+        with contextlib.suppress(ValueError):  # It may give a thread too many elements of this shape.
+            if spelling.suits(layout.shape) and spelling.bind(layout.shape) == layout:
+                return name
     axes = dict.fromkeys(digit.axis for digit in layout.digits)
     parts = (
         f"{axis.value}s "

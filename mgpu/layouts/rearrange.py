@@ -12,6 +12,7 @@ import numpy as np
 
 from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.groups import WARPGROUP
+from mgpu.layouts.naming import describe
 from mgpu.layouts.radix import Axis, Digit, Shape, Table, mixed_radix
 from mgpu.layouts.tables import from_table
 
@@ -111,6 +112,7 @@ def _fit(old: Layout, table: Table, shape: Shape) -> Layout:
 
 def _refusal(what: str, layout: FragmentedLayout, shape: Shape) -> ValueError:
     return ValueError(
-        f"This {what} of an array of shape {shape} would be empty or move elements between threads, in {layout}. "
+        f"This {what} of an array of shape {shape} would be empty or move elements between threads, in "
+        f"{describe(layout.bind(shape))}. "
         "Keep to whole tiles of the layout, or first use to_layout to get one whose tiles it respects."
     )

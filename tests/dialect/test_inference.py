@@ -172,6 +172,20 @@ def test_masks_atomics_iotas_and_scalars_out_of_tiles():
     np.testing.assert_array_equal(total, X + X * (np.arange(64) < 40)[:, None])
 
 
+def test_a_collective_load_names_its_dimension_as_the_lane_level_does():
+    def body(ctx, x, out, scratch):
+        smem, barrier = scratch
+        barrier.arrive_expect_tx(X.nbytes)
+        dialect.async_load(x, smem, barrier, (0, 0), X.shape, collective="x")
+        barrier.wait()
+        dialect.vector_store(dialect.vector_load(smem), mgpu.memref_slice(out, mgpu.block_idx()))
+
+    both, pair = np.stack([X, X]), (2, 1, 1)
+    kernel = mgpu.as_gpu_kernel(body, pair, (128, 1, 1), X, both, (X, mgpu.Barrier(1)), cluster=pair, **TILE_LEVEL)
+    np.testing.assert_array_equal(kernel(X), both)
+    assert "multicast" in mgpu.compile(kernel, X)[0].ptx
+
+
 def every_op(x, out, scratch):
     smem, half, barrier = scratch
     dialect.async_prefetch(x, (0, 0), X.shape)
@@ -243,6 +257,8 @@ def test_every_op_prints_a_form_that_parses_back_and_verifies():
         (lambda x, out, s: dialect.vector_store(dialect.vector_load(x), mgpu.memref_slice(out, 0)), "does not match"),
         (lambda x, out, s: dialect.layout_cast(dialect.vector_load(x), mgpu.TCGEN05_LAYOUT), "multiples of"),
         (lambda x, out, s: dialect.layout_cast(x, mgpu.WGMMA_LAYOUT), "Expected a tile"),
+        (lambda x, out, s: dialect.broadcasted_iota(X.shape, 0), "its result's type"),
+        (lambda x, out, s: dialect.with_transforms(s, [mgpu.TileTransform((8, 32))]), "TileTransformAttr"),
         (lambda x, out, s: dialect.with_transforms(x, []), "only shared memory"),
         (lambda x, out, s: dialect.with_transforms(s, transforms((5, 5), 128)), "do not divide"),
         (lambda x, out, s: dialect.async_store(s, out, (0,), (64,)), "2 indices"),

@@ -102,6 +102,8 @@ def test_a_ring_feeds_every_consumer_of_a_cluster(steps):
         (lambda: mgpu.Barrier(1, 2), lambda b: b[2], IndexError, "out of bounds"),
         (lambda: mgpu.Barrier(1), lambda b: b.arrive_expect_tx(1 << 20), ValueError, "bytes counted"),
         (lambda: mgpu.Barrier(1), lambda b: b.remap_to_cluster("x", 0).wait(), ValueError, "only on its own"),
+        (lambda: mgpu.Ring(array((4,)), 2, consumers=2), None, ValueError, "2 warpgroups.*the block has 1"),
+        (lambda: mgpu.Semaphore(2), lambda s: s[np.int64(2)], IndexError, "out of bounds"),
         (lambda: mgpu.CtaBarrier(100), None, ValueError, "multiple of 32"),
         (lambda: mgpu.CtaBarrier(128, 15), None, ValueError, "only 14 available"),
     ],

@@ -103,6 +103,17 @@ def test_blocks_that_take_each_others_work_do_each_piece_once():
     np.testing.assert_array_equal(np.ravel(on_blackwell(kernel, counts)), np.ones(blocks))
 
 
+def test_a_scatter_needs_no_final_wait():
+    def body(ctx, x, out, tile):
+        mgpu.FragmentedArray.load_strided(x).store_untiled(tile)
+        mgpu.commit_shared()
+        rows = 15 - mgpu.FragmentedArray.broadcasted_iota(np.int32, (16,), 0, mgpu.TMA_INDICES_LAYOUT)
+        ctx.async_copy(src_ref=tile, dst_ref=out, gmem_slice=rows)
+
+    x = counting((16, 32))
+    np.testing.assert_array_equal(run(body, [x], x, x), x[::-1])
+
+
 def multiply(ctx, scratch):
     tcgen05.mma(*scratch)
 

@@ -44,13 +44,13 @@ def test_a_grid_that_cannot_be_resident_is_refused(threads, smem, fitting, limit
 
 
 def test_registers_count_once_ptxas_has_run():
-    def reverse(ctx, x, out, everyone):
+    def copy(ctx, x, out, everyone):
         values = mgpu.FragmentedArray.load_strided(x)
         everyone.arrive_and_wait()
         values.store_untiled(out)
 
     x = array((128 * 128,), np.float32)
-    kernel = build(reverse, [x], x, mgpu.GridBarrier(), blocks=8 * mgpu.current_target().multiprocessors)
+    kernel = build(copy, [x], x, mgpu.GridBarrier(), blocks=8 * mgpu.current_target().multiprocessors)
     with pytest.raises(ValueError, match="registers a thread"):
         mgpu.compile(kernel, x)
 

@@ -29,6 +29,53 @@ def test_integer_operators_agree_with_python():
     np.testing.assert_array_equal(run(body, (x, y), array((len(OPERATORS), 4, 128))), np.int32(expected))
 
 
+@pytest.mark.parametrize(
+    "compute, expected",
+    [
+        (lambda t: sum(t > bound for bound in range(3)), lambda t: min(t, 3)),
+        (lambda t: (t > 1) * 3 - (t > 2), None),
+        (lambda t: -(t > 1), None),
+        (lambda t: mgpu.minimum(t > 1, t > 5), lambda t: t > 5),
+        (lambda t: mgpu.select(~(t > 1) | np.False_, 4, 5), lambda t: 5 if t > 1 else 4),
+        (lambda t: abs(t - 5) * np.array(2), None),
+        (lambda t: (t.astype(np.float32) * 2**25).astype(np.uint32), lambda t: np.uint32(t << 25).view(np.int32)),
+    ],
+)
+def test_conditions_count_and_numbers_mix_as_in_python(compute, expected):
+    def body(ctx, out, _):
+        mgpu.memref_store(compute(mgpu.thread_idx()).astype(np.int32), out, mgpu.thread_idx())
+
+    np.testing.assert_array_equal(run(body, (), array((128,))), list(map(expected or compute, range(128))))
+
+
+def test_a_variable_takes_the_kind_of_its_first_number():
+    def body(ctx, out, _):
+        quarter, is_late = mgpu.Variable(np.float32(0)), mgpu.Variable(False)
+        quarter.set(mgpu.thread_idx().astype(np.float32) / 4)
+        is_late.set(mgpu.thread_idx() > 0)
+        mgpu.memref_store(mgpu.select(is_late.get(), quarter.get(), -1), out, mgpu.thread_idx())
+
+    np.testing.assert_array_equal(run(body, (), array((4,), np.float32), threads=4), [-1, 0.25, 0.5, 0.75])
+
+
+@pytest.mark.parametrize(
+    "mistake, error, message",
+    [
+        (lambda t: t < 3_000_000_000, ValueError, "3000000000 is not among them"),
+        (lambda t: divmod(t, 1 << 31), ValueError, "2147483648 is not among them"),
+        (lambda t: t // 0, ZeroDivisionError, "constant zero"),
+        (lambda t: range(t), TypeError, "mgpu.loop"),
+        (lambda t: mgpu.Variable(0).set(t.astype(np.float32)), TypeError, "began as an integer"),
+        (lambda t: mgpu.if_else(t > 0, 1, 2), TypeError, "mgpu.select"),
+        (lambda t: mgpu.shfl_bfly(t, 32), ValueError, "32 leaves it"),
+        (lambda t: mgpu.commit_shared("warp"), ValueError, "A scope is"),
+    ],
+)
+def test_mistakes_with_scalars_are_refused_at_their_line(mistake, error, message):
+    with pytest.raises(error, match=rf"test_scalars_and_control.py:\d+: .*{message}"):
+        build(lambda ctx, _: mistake(mgpu.thread_idx()))
+
+
 def test_floats_and_conversions():
     def body(ctx, out, _):
         thread = mgpu.thread_idx()

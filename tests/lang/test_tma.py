@@ -160,6 +160,7 @@ def test_a_pair_of_blackwell_blocks_reports_to_its_leader(partition):
         ((8, 64), (8, 32), {"gmem_slice": (slice(None), ds(1, 32))}, "start a row on a multiple of 16 bytes"),
         ((8, 64), (64, 8), {"gmem_transform": mgpu.TransposeTransform((1, 0))}, "cannot transpose single elements"),
         ((8, 64), (1, 1, 16, 64), {"gmem_transform": mgpu.TileTransform((16, 64))}, "do not divide"),
+        ((8, 64), (8, 64), {"implementation": "cp_async"}, "not a valid AsyncCopyImplementation"),
         ((8, 64), (8, 64), {"barrier": None}, "reports to `barrier`"),
         ((8, 64), (8, 64), {"reduction_op": "add"}, "takes no `reduction_op`"),
     ],

@@ -25,7 +25,7 @@ def multiply(m, n, dtype, swizzle=128, a_is="k-major", b_is="k-major", acc_dtype
         barrier.wait()
         load = mgpu.FragmentedArray.load_untiled
         if a_is == "registers":
-            layout = {1: mgpu.WGMMA_LAYOUT_8BIT, 2: mgpu.WGMMA_LAYOUT, 4: mgpu.WGMMA_LAYOUT}[np.dtype(dtype).itemsize]
+            layout = mgpu.WGMMA_LAYOUT_8BIT if np.dtype(dtype).itemsize == 1 else mgpu.WGMMA_LAYOUT
             lhs = load(a_ref, layout=layout, is_signed=signed)
         elif a_is == "transposed":
             lhs = mgpu.memref_transpose(lhs, (1, 0, 3, 2))
@@ -63,6 +63,20 @@ def test_every_swizzle_and_transposition(swizzle, a_is, b_is):
 )
 def test_every_type(a_is, dtype, b_dtype, acc_dtype, n):
     multiply(64, n, dtype, 64, a_is, acc_dtype=acc_dtype, b_dtype=b_dtype)
+
+
+def test_a_zero_accumulator_takes_the_sign_of_its_dtype():
+    def body(ctx, x, out, tile):
+        mgpu.FragmentedArray.load_strided(x, is_signed=False).store_untiled(tile)
+        mgpu.commit_shared()
+        acc = mgpu.WGMMAAccumulator.zero(64, 64, np.uint32)
+        acc = mgpu.wgmma(acc, tile, mgpu.memref_transpose(tile, (1, 0)), swizzle=32)
+        mgpu.wgmma_commit()
+        mgpu.wgmma_wait()
+        acc.value.store_untiled(out)
+
+    x = np.full((64, 32), 200, np.uint8)
+    np.testing.assert_array_equal(run(body, (x,), array((64, 64), np.uint32), x), 32 * 200 * 200)
 
 
 def test_more_columns_than_one_instruction_has():

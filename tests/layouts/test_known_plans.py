@@ -6,6 +6,7 @@ import pytest
 from mgpu import layouts
 from mgpu.layouts import Axis, Digit, Layout, Memory, Tiling, owners, rearrange
 from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED
+from mgpu.layouts.naming import describe
 
 
 def tiled_memory(shape, bits, swizzle):
@@ -65,3 +66,7 @@ def test_staging_finds_a_placement_with_few_conflicts(bits):
 def test_bad_layouts_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_layout_too_long_for_some_named_ones_can_still_be_described():
+    assert describe(layouts.coalesced_layout((1 << 16,), 32)).startswith("(elements 4×1;")

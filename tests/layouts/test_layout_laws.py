@@ -13,13 +13,13 @@ from mgpu import layouts, testing
 from mgpu.layouts import Memory, Scratch, ScratchTooSmall, owners, rearrange
 from mgpu.layouts.exchange import Exchange
 from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED
+from mgpu.layouts.naming import NAMED
 from mgpu.layouts.radix import Straddle, row_major_strides
 
 law = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 MATRICES = (M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED)
 PLENTY = Scratch(1 << 20, loads=MATRICES, stores=MATRICES[:2])
 BITS = st.sampled_from([32, 16, 8, 4, 64])
-NAMED = {name: layout for name, layout in vars(layouts).items() if isinstance(layout, layouts.TiledLayout)}
 
 
 def draw_layout(data, shape):

@@ -11,7 +11,7 @@ from mgpu.ir.bindings import Value, llvm
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang.addresses import element_bits, known_alignment, ref_strides, ref_type
 from mgpu.lang.array.thread_values import offset_type, per_thread, split_index
-from mgpu.lang.scalars import convert
+from mgpu.lang.scalars import convert, defining_op
 from mgpu.lang.transforms import MemRefTransform, transformed_parts
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED, MatrixShape
@@ -71,7 +71,19 @@ def view_of(ref: Value, swizzle: int | None = None, tiling_rank: int | None = 0)
     pointer = memref_ptr(ref)
     shared = pointer.type.address_space in (types.SHARED_SPACE, types.CLUSTER_SPACE)
     memory = Memory(_flatten(dimensions), element_bits(ref), shared, checked_swizzle(swizzle), known_alignment(ref))
+    _check_swizzle_stays_inside(ref, memory)
     return View(pointer, dimensions, memory)
+
+
+def _check_swizzle_stays_inside(ref: Value, memory: Memory) -> None:
+    """A swizzle would move the end of a buffer's last, partial row into whatever lies after the buffer."""
+    op, bits = defining_op(ref), math.prod(ref.type.shape) * memory.element_bits
+    is_whole_buffer = op is not None and op.name == "memref.view"
+    if is_whole_buffer and memory.is_swizzled and bits > LINE_BITS and bits % (8 * memory.swizzle):
+        raise ValueError(
+            f"A {memory.swizzle}-byte swizzle needs a buffer of a multiple of {memory.swizzle} bytes, and this has "
+            f"{bits // 8}. Pad it, or leave the swizzle out."
+        )
 
 
 def _flatten(dimensions: Dimensions) -> tuple[tuple[int, int], ...]:

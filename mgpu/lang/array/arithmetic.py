@@ -9,6 +9,8 @@ from mgpu.lang.array.core import ArrayCore
 from mgpu.lang.array.elementwise import OPERATIONS
 from mgpu.lang.scalars import static_number, unify
 
+_DIVISIONS = ("floordiv", "mod", "trunc_div")
+
 
 def _binary(name: str, doc: str = "") -> Any:
     def method(self: "Arithmetic", other: Any) -> Any:
@@ -47,6 +49,8 @@ class Arithmetic(ArrayCore):
         build = operation.builder(name, ty, self.is_signed)
         for operand in operands:
             operation.check_number(name, static_number(operand), ty, self.is_signed)
+        if name in _DIVISIONS and not types.is_float(ty) and isinstance(operands[1], int) and not operands[1]:
+            raise ZeroDivisionError("A kernel divides integers by the constant zero.")
         arrays = [self._operand(operand) for operand in operands]
         for array in arrays:
             unreduced.check_distributes(name, array.digits.unreduced_operation)

@@ -20,6 +20,7 @@ from mgpu.layouts.convert import reaches
 from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import WGSplatFragLayout, WGStridedFragLayout, coalesced_layout, uniform_layout
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup
+from mgpu.layouts.naming import describe
 from mgpu.layouts.radix import Shape
 
 
@@ -38,10 +39,15 @@ def bind(layout: Any, shape: Sequence[int]) -> Layout:
     return layout.bind(tuple(shape))
 
 
-def default_layout(shape: Shape, element: Type, threads: ThreadGroup | None = None) -> FragmentedLayout:
-    """Returns the layout that an array gets when nothing asks for another."""
+def check_not_empty(shape: Shape) -> None:
+    """Refuses a shape that has no elements."""
     if not math.prod(shape):
         raise ValueError(f"An array in registers cannot be empty, and this has shape {shape}. Skip the operation.")
+
+
+def default_layout(shape: Shape, element: Type, threads: ThreadGroup | None = None) -> FragmentedLayout:
+    """Returns the layout that an array gets when nothing asks for another."""
+    check_not_empty(shape)
     threads = default_group() if threads is None else threads
     is_strided = shape and threads == WARPGROUP
     strided = WGStridedFragLayout.from_shaped_type(ir.MemRefType.get(shape, element)) if is_strided else None
@@ -89,7 +95,7 @@ class ArrayCore:
         return self.digits.unreduced_operation is not None
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.shape}, {self.mlir_dtype}, {self.layout})"
+        return f"{type(self).__name__}({self.shape}, {_describe(self)}, {describe(self.digits)})"
 
     def slots(self) -> Slots:
         """Returns this thread's elements, numbered as the columns of the ownership table."""
@@ -132,6 +138,8 @@ class ArrayCore:
                 f"splat takes a scalar kernel value, and got {value!r}. Make one with mgpu.c(number, type)."
             )
         shape, value = tuple(shape), unwrap(value)
+        if min(shape, default=0) < 0:
+            raise ValueError(f"An array's sizes cannot be negative, and are {shape}.")
         layout = WGSplatFragLayout(shape) if layout is None else layout
         digits = bind(layout, shape)
         unreduced.check_splat(value, digits.unreduced_operation)
@@ -177,6 +185,7 @@ class ArrayCore:
         Floats that an integer or a float of 8 bits or fewer cannot hold saturate.
         """
         ty, is_signed = types.as_ir_type(new_dtype), types.signedness_given(new_dtype, is_signed)
+        rounding = None if rounding is None else Rounding(rounding)
         if rounding is not None and not types.is_float(ty):
             raise ValueError(f"`rounding` is for conversions to floats. To round to {ty}, call round or floor first.")
         if ty != self.mlir_dtype:
@@ -226,7 +235,7 @@ class ArrayCore:
             raise ValueError(f"Shapes {theirs.shape} and {ours.shape} differ. Use broadcast_in_dim on the smaller.")
         if not ours.holds_like(theirs):
             raise ValueError(
-                f"The operands' layouts differ: {leader.layout} and {self.layout}. Convert one with to_layout."
+                f"The operands' layouts differ: {describe(theirs)} and {describe(ours)}. Convert one with to_layout."
             )
         return self if ours == theirs else self.to_layout(leader.layout)
 

@@ -9,7 +9,7 @@ from mgpu.ir import types
 from mgpu.ir.bindings import Value, ir
 from mgpu.lang.array import unreduced
 from mgpu.lang.array.core import bind, default_layout, register_array
-from mgpu.lang.array.shaping import checked_axes
+from mgpu.lang.array.shaping import checked_axis
 from mgpu.lang.array.slots import Slots
 from mgpu.lang.array.thread_values import element_indices, presence
 from mgpu.lang.array.transfers import Transfers
@@ -62,7 +62,7 @@ class FragmentedArray(Transfers):
         is_signed: bool | None = None,
     ) -> Self:
         """Returns the array whose elements are their own coordinate along `dimension`."""
-        (dim,) = checked_axes(dimension, len(shape))
+        dim = checked_axis(dimension, len(shape))
         layout = layout or default_layout(tuple(shape), types.as_ir_type(dtype))
         digits = bind(layout, shape)
         slots = Slots(unwrap(position[dim]) for position in element_indices(digits, types.integer(32)))
@@ -108,6 +108,16 @@ class FragmentedArray(Transfers):
         array.layout, shape, array.is_signed = aux
         array.registers = register_array([unwrap(register) for register in flat_registers], shape)
         return array
+
+
+def check_arrays(taker: str, *operands: Any) -> None:
+    """Refuses operands that are not FragmentedArrays, such as the references that they would be loaded from."""
+    for operand in operands:
+        if not isinstance(operand, FragmentedArray):
+            raise TypeError(
+                f"{taker} takes FragmentedArrays, and got {getattr(operand, 'type', type(operand).__name__)}. "
+                "Load a reference with FragmentedArray.load_untiled."
+            )
 
 
 def _scalar_slots(elements: list[Any]) -> Slots:

@@ -9,8 +9,8 @@ from mgpu.lang import groups
 from mgpu.lang.addresses import element_bits, is_smem_ref, ref_type
 from mgpu.lang.array import unreduced
 from mgpu.lang.array.addressing import view_of
-from mgpu.lang.array.fragmented_array import FragmentedArray
-from mgpu.lang.array.shaping import checked_axes
+from mgpu.lang.array.fragmented_array import FragmentedArray, check_arrays
+from mgpu.lang.array.shaping import checked_axis
 from mgpu.lang.array.slots import Slots, from_words, length_of, words_of
 from mgpu.layouts import rearrange
 from mgpu.layouts.flat import coalesced_layout
@@ -18,9 +18,10 @@ from mgpu.layouts.flat import coalesced_layout
 
 def concatenate(arrays: Sequence[FragmentedArray], axis: int = 0) -> FragmentedArray:
     """Joins arrays whose layouts line up, so that no data moves between threads."""
-    if not arrays:
-        raise ValueError("There must be at least one array to concatenate.")
-    first, (dim,) = arrays[0], checked_axes(axis, len(arrays[0].shape))
+    if isinstance(arrays, FragmentedArray) or not arrays:
+        raise ValueError("concatenate takes a list of at least one array.")
+    check_arrays("concatenate", *arrays)
+    first, dim = arrays[0], checked_axis(axis, len(arrays[0].shape))
     shapes = [first._operand(array).shape for array in arrays]
     if len({(len(shape), *shape[:dim], *shape[dim + 1 :]) for shape in shapes}) != 1:
         raise ValueError(f"Arrays of shapes {shapes} differ in more than axis {dim}, so they cannot be joined.")

@@ -9,7 +9,7 @@ import jax
 from mgpu.ir import types
 from mgpu.ir.bindings import Value, arith
 from mgpu.lang.array.core import bind
-from mgpu.lang.array.fragmented_array import FragmentedArray
+from mgpu.lang.array.fragmented_array import FragmentedArray, check_arrays
 from mgpu.lang.array.operators import Operator
 from mgpu.lang.array.reducing import reduced_layout, splittable
 from mgpu.lang.array.shaping import checked_axes
@@ -50,6 +50,7 @@ class Reducer:
 
         An array in another layout, or of another length along the axes, is reduced at once, and may need `scratch`.
         """
+        check_arrays("A Reducer", x)
         operator, parts = self._operator, self._parts
         if len(x.shape) != self._rank or [n for d, n in enumerate(x.shape) if d not in self._axes] != [*parts.shape]:
             raise ValueError(f"Reducing axes {self._axes} of shape {x.shape} does not leave shape {parts.shape}.")

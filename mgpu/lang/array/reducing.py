@@ -12,7 +12,7 @@ from mgpu.lang.array.core import bind
 from mgpu.lang.array.operators import Operator
 from mgpu.lang.array.parts import Combiner, Part
 from mgpu.lang.array.scan import Scan
-from mgpu.lang.array.shaping import Shaping, checked_axes
+from mgpu.lang.array.shaping import Shaping, checked_axes, checked_axis
 from mgpu.lang.array.thread_values import presence
 from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import coalesced_layout, uniform_layout
@@ -97,6 +97,8 @@ class Reducing(Shaping):
         Each element counts itself unless `exclusive`. `initial` comes before the first: a number, a scalar, or an
         array without the axis.
         """
+        if callable(op):
+            raise TypeError("This method scans by a named operation. For a function, use mgpu.scan(x, function, axis).")
         operator = Operator.named(op, nan_propagate)
         source = self._operands_of(operator)
         if initial is not None:
@@ -198,7 +200,7 @@ def scan_together(
 ) -> list[T]:
     """Scans arrays of one shape, whose elements are combined as tuples."""
     given = Reducing.aligned(arrays)[0]._spelt_out()
-    (dim,) = checked_axes(axis, len(given.shape))
+    dim = checked_axis(axis, len(given.shape))
     arrays = _in_one_layout(arrays, (dim,), scratch)
     digits = arrays[0].digits
     plan, start = plan_scan(digits, dim), None

@@ -7,9 +7,9 @@ import numpy as np
 
 from mgpu.ir import types
 from mgpu.ir.bindings import Value
-from mgpu.lang.array.fragmented_array import FragmentedArray
+from mgpu.lang.array.fragmented_array import FragmentedArray, check_arrays
 from mgpu.lang.array.operators import Operator
-from mgpu.lang.array.shaping import checked_axes
+from mgpu.lang.array.shaping import checked_axis
 from mgpu.lang.array.slots import Slots
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.radix import Axis, Digit
@@ -33,7 +33,8 @@ def _spread_along(reduced: FragmentedArray, like: FragmentedArray, dim: int) -> 
 
 
 def _with_index(x: FragmentedArray, axis: int, scratch: Value | None) -> tuple[FragmentedArray, FragmentedArray, int]:
-    (dim,) = checked_axes(axis, len(x.shape))
+    check_arrays("A search", x)
+    dim = checked_axis(axis, len(x.shape))
     x = x._operands_of(Operator("max"))._reducible((dim,), scratch)
     return x, FragmentedArray.broadcasted_iota(np.int32, x.shape, dim, x.layout), dim
 
@@ -56,7 +57,7 @@ def top_k(
     Of equal elements the earlier comes first, and NaN counts as largest.
     """
     left, index, dim = _with_index(x, axis, scratch)
-    if not isinstance(k, int) or not 0 < k <= min(x.shape[dim], MAX_TOP_K):
+    if not isinstance(k, (int, np.integer)) or not 0 < k <= min(x.shape[dim], MAX_TOP_K):
         raise ValueError(f"k must be an integer from 1 to the axis's {x.shape[dim]}, at most {MAX_TOP_K}, not {k!r}.")
     lowest, winners = Operator("max").identity(left.mlir_dtype, left.is_signed), []
     for _ in range(k):

@@ -1,6 +1,5 @@
 """A fragmented array's changes of shape: slices, reshapes and broadcasts."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ from mgpu.ir.bindings import Value, ir
 from mgpu.lang.array import relayout, unreduced
 from mgpu.lang.array.arithmetic import Arithmetic
 from mgpu.lang.array.core import bind
-from mgpu.lang.indexing import parse_indices
+from mgpu.lang.indexing import parse_indices, reshaped
 from mgpu.layouts import named, rearrange
 from mgpu.layouts.convert import plan_broadcast
 from mgpu.layouts.digits import FragmentedLayout
@@ -21,11 +20,20 @@ from mgpu.layouts.radix import Shape
 
 def checked_axes(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
     """Returns distinct axes, counted from the start."""
+    if axes is None:
+        raise TypeError(f"Name the axes, as in axis={tuple(range(rank))} for all of them.")
     listed = [axes] if isinstance(axes, (int, np.integer)) else list(axes)
     result = tuple(int(axis) % rank for axis in listed if -rank <= axis < rank)
     if len(set(result)) != len(listed):
         raise ValueError(f"Expected distinct axes of an array with {rank} dimensions, and got {axes}.")
     return result
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """Returns one axis, counted from the start."""
+    if len(axes := checked_axes(axis, rank)) != 1:
+        raise ValueError(f"This runs along one axis, and got {axis}. Reshape the array, or take them in turn.")
+    return axes[0]
 
 
 class Shaping(Arithmetic):
@@ -52,9 +60,7 @@ class Shaping(Arithmetic):
 
     def reshape(self, shape: Sequence[int]) -> Self:
         """Returns the same elements, in row-major order, with another shape. No data moves."""
-        shape = tuple(shape)
-        if math.prod(shape) != math.prod(self.shape) or min(shape, default=1) < 1:
-            raise ValueError(f"Cannot reshape an array of shape {self.shape} into shape {shape}.")
+        shape = reshaped(self.shape, shape)
         return self._rearranged(shape, lambda: rearrange.reshape(self.layout, self.shape, shape))
 
     def transpose(self, permutation: Sequence[int] | None = None) -> Self:
@@ -74,6 +80,8 @@ class Shaping(Arithmetic):
 
     def broadcast_minor(self, n: int) -> Self:
         """Makes each element of a vector a row of `n`, in the accumulator layout that it is the row layout of."""
+        if not self.shape:
+            raise ValueError("broadcast_minor takes a vector. An array of no dimensions needs no broadcast.")
         shape = (*self.shape, n)
         is_tcgen05 = self.shape[-1] % 128 == 0 and self.digits == named.TCGEN05_ROW_LAYOUT.bind(self.shape)
         layout = named.TCGEN05_LAYOUT if is_tcgen05 else named.WGMMA_LAYOUT

@@ -9,7 +9,7 @@ from mgpu.ir.bindings import Type, Value
 from mgpu.lang.addresses import is_smem_ref, ref_type
 from mgpu.lang.array import accesses, addressing, atomics, unreduced
 from mgpu.lang.array.addressing import Addresses, View, view_of
-from mgpu.lang.array.core import ArrayCore, bind, default_layout
+from mgpu.lang.array.core import ArrayCore, bind, check_not_empty, default_layout
 from mgpu.lang.array.reducing import Reducing
 from mgpu.lang.array.shaping import Shaping
 from mgpu.lang.array.slots import Slots, words_of
@@ -20,7 +20,9 @@ from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import WIDEST_ACCESS_BITS, WGStridedFragLayout
 from mgpu.layouts.groups import ThreadGroup
 from mgpu.layouts.named import WGMMA_LAYOUT
+from mgpu.layouts.naming import describe
 from mgpu.layouts.radix import Shape
+from mgpu.layouts.staging import ScratchTooSmall
 from mgpu.layouts.transfer import TransferPlan, TransferPlanDerivationError, plan_transfer
 
 _TOLERATED_CONFLICT = 2
@@ -64,6 +66,7 @@ class Transfer:
 
 def describe_transfer(view: View, shape: Shape, layout: FragmentedLayout, mask: Any, rows: Any) -> Transfer:
     """Checks the shapes, and brings a mask and row indices to the array's layout."""
+    check_not_empty(shape)
     digits = bind(layout, shape)
     if view.shape[rows is not None :] != shape[rows is not None :] or len(view.shape) != len(shape):
         raise ValueError(f"The array has shape {shape}, but the reference holds {view.shape}. Slice one to fit.")
@@ -94,7 +97,18 @@ def _checked_rows(rows: Any) -> Any:
 
 def _spread(array: Any, shape: Shape, layout: FragmentedLayout) -> Slots:
     """Broadcasts an array that covers the leading dimensions of `shape`."""
-    spread: Shaping = array.broadcast_in_dim(shape, range(len(array.shape)), layout)
+    if len(array.shape) > len(shape) or any(n not in (1, size) for n, size in zip(array.shape, shape, strict=False)):
+        raise ValueError(
+            f"A mask, a fill or rows must cover the leading dimensions of {shape}, and this has shape {array.shape}. "
+            "Use broadcast_in_dim."
+        )
+    try:
+        spread: Shaping = array.broadcast_in_dim(shape, range(len(array.shape)), layout)
+    except ScratchTooSmall:
+        raise ValueError(
+            f"Other warps hold this mask, fill or rows: {array}. Make it in the layout of the array that moves, "
+            f"{describe(bind(layout, shape))}, or in that layout's reduction to its dimensions."
+        ) from None
     return spread.slots()
 
 

@@ -46,8 +46,11 @@ class GemmScratch(ScratchKind):
         stages: int | None = None,
         precision: str | None = None,
     ) -> None:
-        if not all(isinstance(size, int) and size > 0 for size in (m, n, k, 1 if stages is None else stages)):
+        if not all(
+            isinstance(size, (int, np.integer)) and size > 0 for size in (m, n, k, 1 if stages is None else stages)
+        ):
             raise ValueError(f"m, n, k and stages must be positive integers, and are {m}, {n}, {k} and {stages}.")
+        m, n, k = int(m), int(n), int(k)
         if precision not in (None, "default", "highest"):
             raise ValueError(f"`precision` is 'default' or 'highest', and not {precision!r}.")
         a_type, b_type = np.dtype(dtype), np.dtype(dtype if b_dtype is None else b_dtype)

@@ -172,7 +172,6 @@ def store(copy: Copy, commit: bool, reduction_op: str | None) -> None:
         plan,
         lambda p: f"{name}.async.bulk{p.form}.global.shared::cta{reduction}.bulk_group {p.gmem}, {p.smem}{p.size};",
     )
-    current_trace().at_exit("await stores", lambda: await_stores(0, read_only=True))
     finish_store(commit)
 
 
@@ -193,6 +192,7 @@ def to_peer(source: Value, target: Value, barrier: BarrierRef, rank: Value | int
 
 def finish_store(commit: bool) -> None:
     """Closes a store's group if asked, and keeps the block alive until its stores have read shared memory."""
+    current_trace().at_exit("await stores", lambda: await_stores(0, read_only=True))
     if commit:
         commit_stores()
     else:

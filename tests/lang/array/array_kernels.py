@@ -2,30 +2,35 @@
 
 import jax
 import numpy as np
+import one_kernel
+import pytest
 
 import mgpu
 
 
 def run(body, inputs, out, scratch=(), inout=()):
     """Calls `body(*input refs, *in-out refs, out ref, scratch)`. `out` is an array whose shape and type are wanted."""
-    kernel = mgpu.as_gpu_kernel(
-        lambda ctx, *refs: body(*refs), (1, 1, 1), (128, 1, 1), tuple(inputs), out, scratch, inout_shape=tuple(inout)
-    )
-    return jax.tree.map(np.asarray, kernel(*inputs, *inout))
+    return jax.tree.map(np.asarray, build_block(body, inputs, out, scratch, inout_shape=tuple(inout))(*inputs, *inout))
 
 
-def build_block(body, inputs, out, scratch=(), threads=128):
-    return mgpu.as_gpu_kernel(lambda ctx, *refs: body(*refs), (1, 1, 1), (threads, 1, 1), tuple(inputs), out, scratch)
+def build_block(body, inputs, out, scratch=(), threads=128, **options):
+    return one_kernel.build(lambda ctx, *refs: body(*refs), inputs, out, scratch, threads=threads, **options)
 
 
 def run_block(body, inputs, out, scratch=(), threads=128):
     """As `run`, in a block of any size. The simulator must find no hazard."""
-    kernel = build_block(body, inputs, out, scratch, threads)
-    if jax.default_backend() != "cpu":
-        return jax.tree.map(np.asarray, kernel(*inputs))
-    report = mgpu.sim.check(kernel, *inputs, schedules=2)
-    assert not report.findings, str(report)
-    return jax.tree.map(np.asarray, report.outputs)
+    return one_kernel.run(lambda ctx, *refs: body(*refs), inputs, out, scratch, threads=threads)
+
+
+def target_fixture(*simulated):
+    """Returns a fixture that repeats a test for these targets in the simulator, or runs it once on a GPU."""
+
+    @pytest.fixture(params=simulated if jax.default_backend() == "cpu" else [None])
+    def each_target(request):
+        with mgpu.target(request.param or mgpu.current_target().name):
+            yield
+
+    return each_target
 
 
 def load(ref, like, layout=None, **options):

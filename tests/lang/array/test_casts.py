@@ -4,23 +4,17 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from array_kernels import apply, assert_same
+from array_kernels import apply, assert_same, target_fixture
 
 import mgpu
 
 NARROW = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e3m4", "float4_e2m1fn"]
-SIMULATED = ["sm_75", "sm_80", "sm_90a", "sm_100a"]
-
-
-@pytest.fixture(params=SIMULATED if jax.default_backend() == "cpu" else [None])
-def each_target(request):
-    with mgpu.target(request.param or mgpu.current_target().name):
-        yield
+each_target = target_fixture("sm_75", "sm_80", "sm_90a", "sm_100a")
 
 
 def padded(values, dtype):
     values = np.asarray(values).astype(dtype).ravel()
-    return np.resize(values, -(-len(values) // 1024) * 1024)
+    return np.resize(values, mgpu.ceil_div(len(values), 1024) * 1024)
 
 
 def convert(x, dtype, **options):
@@ -105,3 +99,10 @@ def test_directed_rounding(each_target, dtype):
     x, step = padded([1.0001, -1.0001, 2.0], np.float32), float(ml_dtypes.finfo(dtype).eps)
     assert convert(x, dtype, rounding=mgpu.Rounding.TO_ZERO)[:3].tolist() == [1, -1, 2]
     assert convert(x, dtype, rounding=mgpu.Rounding.TO_POSITIVE_INFINITY)[:3].tolist() == [1 + step, -1, 2]
+
+
+def test_an_infinite_fill_saturates_in_a_type_that_has_no_infinity():
+    x = padded([1], "float8_e4m3fn")
+    assert_same(apply(lambda a: (a > 1).select(a, -np.inf), [x], x), padded([-448], x.dtype))
+    with pytest.raises(ValueError, match="whose largest is 448"):
+        apply(lambda a: a * 1000, [x], x)

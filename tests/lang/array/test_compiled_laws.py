@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import mgpu
 from mgpu import layouts, testing
+from mgpu.layouts.naming import NAMED
 
 law = settings(max_examples=15, derandomize=True, deadline=None, database=None)
 SHAPES = testing.shapes(max_size=2048)
-NAMED = [layout for layout in vars(layouts).values() if isinstance(layout, layouts.TiledLayout)]
 
 
 def by_thread(array, out):
@@ -82,7 +82,7 @@ def test_transfer_through_swizzled_tiles(data, rows, dtype, swizzle):
 
 
 def named_pairs():
-    distinct = {layout.bind((128, 128)): layout for layout in NAMED if layout.rank == 2}
+    distinct = {layout.bind((128, 128)): layout for layout in NAMED.values() if layout.rank == 2}
     return list(itertools.permutations([*distinct.values(), layouts.WGStridedFragLayout((128, 128), 4)], 2))
 
 

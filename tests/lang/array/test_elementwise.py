@@ -39,6 +39,23 @@ def test_select_takes_arrays_and_numbers(dtype):
     )
 
 
+def test_scalars_of_numpy_and_jax_count_as_numbers():
+    x, half = RNG.integers(-7, 8, SHAPE).astype(np.float32), jax.numpy.sqrt(0.25)
+    assert_same(
+        apply(lambda a: (a * half + np.array(3)).reshape((8, -1)), [x], x.reshape(8, -1)), x.reshape(8, -1) / 2 + 3
+    )
+
+
+def test_lanes_cannot_exchange_inside_single_thread():
+    def alone(a):
+        with mgpu.single_thread():
+            a.reduce("sum", 1)
+
+    x = np.zeros(SHAPE, np.float32)
+    with pytest.raises(ValueError, match="only one runs inside single_thread"):
+        apply(alone, [x], x, mgpu.WGMMA_LAYOUT)
+
+
 def test_only_fma_fuses():
     x = np.full(128, 1 + 2**-13, np.float32)
     assert apply(lambda a: a * a - (1 + 2**-12), [x], x)[0] == 0
@@ -119,17 +136,25 @@ def test_inline_ptx_with_side_effects_obeys_its_predicate():
     assert run(body, [], np.int32(0)) == 77
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="A GPU prints when the driver next drains its buffer.")
 def test_debug_print_shows_each_element_once(capfd):
     x = np.arange(4, dtype=np.uint8) + 250
     apply(lambda a: a.debug_print("100% {}") or a, [x], x)
-    if jax.default_backend() == "cpu":  # A GPU prints when the driver next drains its buffer.
-        assert sorted(capfd.readouterr().out.splitlines()) == [f"[{i}]: 100% {250 + i}" for i in range(4)]
+    assert sorted(capfd.readouterr().out.splitlines()) == [f"[{i}]: 100% {250 + i}" for i in range(4)]
 
 
 @pytest.mark.parametrize(
     ("fn", "error", "message"),
     [
         (lambda a: a + a.astype(np.float16), TypeError, "Cannot combine f32 with f16"),
+        (lambda a: a.astype(np.int8) < 200, ValueError, "-128 to 127, and 200 is not"),
+        (lambda a: a.astype(np.uint8).max(-1), ValueError, "0 to 255, and -1 is not"),
+        (lambda a: a.astype(np.int32) % 0, ZeroDivisionError, "constant zero"),
+        (lambda a: a.astype(np.int32) + np.inf, ValueError, "inf is not a value of type i32"),
+        (lambda a: a[:, None], IndexError, "broadcast_in_dim"),
+        (lambda a: a.scan("sum", (0, 1)), ValueError, "along one axis"),
+        (lambda a: mgpu.argmax(a.registers, 1), TypeError, "takes FragmentedArrays"),
+        (lambda a: mgpu.fori(2, 0.0)(lambda i, x: a + x), ValueError, r"0.0 became .*f32, WGMMA_LAYOUT\)"),
         (lambda a: a & a, TypeError, "not defined on f32"),
         (lambda a: a + a.to_layout(mgpu.WGMMA_TRANSPOSED_LAYOUT), ValueError, "to_layout"),
         (lambda a: a + a[:, :8], ValueError, "Shapes"),

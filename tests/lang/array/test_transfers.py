@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from array_kernels import assert_same, load, run
+from array_kernels import assert_same, load, run, target_fixture
 
 import mgpu
 from mgpu import FragmentedArray, layouts
@@ -11,16 +11,11 @@ from mgpu import FragmentedArray, layouts
 RNG = np.random.default_rng(0)
 SHAPE = (64, 32)
 ROWS = mgpu.WGMMA_ROW_LAYOUT
+each_target = target_fixture("sm_80", "sm_90a")
 
 
 def numbers(shape, dtype):
     return RNG.integers(-8, 8, shape).astype(dtype)
-
-
-@pytest.fixture(params=["sm_80", "sm_90a"] if jax.default_backend() == "cpu" else [None])
-def each_target(request):
-    with mgpu.target(request.param or mgpu.current_target().name):
-        yield
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "int4", "bool"])
@@ -157,6 +152,31 @@ def test_optimized_refuses_heavy_bank_conflicts():
     x = numbers((64, 64), np.float16)
     with pytest.raises(layouts.TransferPlanDerivationError, match="4-way bank conflicts"):
         run(lambda ref, out, smem: load(ref, x, mgpu.WGMMA_LAYOUT).store_untiled(smem), [x], x, x)
+
+
+def below(bound, shape):
+    return FragmentedArray.broadcasted_iota(np.int32, shape, 0) < bound
+
+
+@pytest.mark.parametrize(
+    ("shape", "action", "message"),
+    [
+        ((5, 12), lambda x, smem: FragmentedArray.load_strided(x).store_untiled(smem, swizzle=128), "this has 240"),
+        ((0, 8), lambda x, _: FragmentedArray.load_untiled(x, layout=mgpu.WGMMA_LAYOUT), "cannot be empty"),
+        ((0, 8), mgpu.cp_async, "cannot be empty"),
+        (SHAPE, lambda x, smem: mgpu.cp_async(x, mgpu.memref_reshape(smem, -1)), "nor a tiling of it"),
+        (SHAPE, lambda x, _: FragmentedArray.load_strided(x, mask=below(3, (32,))), "leading dimensions"),
+        (
+            SHAPE,
+            lambda x, _: FragmentedArray.load_untiled(x, layout=mgpu.WGMMA_LAYOUT, mask=below(3, SHAPE)),
+            "Other warps hold this mask.*WGMMA_LAYOUT",
+        ),
+    ],
+)
+def test_impossible_transfers_are_refused(shape, action, message):
+    x = np.zeros(shape, np.float32)
+    with pytest.raises(ValueError, match=message):
+        run(action, [x], (), x)
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="The array takes 2 GiB.")
