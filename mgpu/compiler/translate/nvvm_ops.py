@@ -9,7 +9,6 @@ from mgpu.compiler.translate.gpu_ops import shuffle_word
 from mgpu.compiler.translate.llvm_types import Val, literal
 from mgpu.ir import targets
 from mgpu.ir.bindings import Operation, ir
-from mgpu.lang.tcgen05.fences import after_thread_sync, before_thread_sync, meet_in_order
 
 _CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
 # Where MLIR's name for an enum's case is not PTX's.
