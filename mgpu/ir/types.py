@@ -70,6 +70,16 @@ def is_signed(dtype: Any) -> bool | None:
     return None if name in _FLOAT_TYPES else name.startswith("int")
 
 
+def signedness(element: Type, signed: bool = True) -> bool | None:
+    """Returns `is_signed` for an array of these elements, which floats do not have."""
+    return None if is_float(element) else signed
+
+
+def signedness_given(type_or_dtype: Any, stated: bool | None) -> bool | None:
+    """Returns the signedness that a caller stated, or else its dtype's. An MLIR type has none."""
+    return stated if stated is not None or isinstance(type_or_dtype, ir.Type) else is_signed(type_or_dtype)
+
+
 def is_float(ty: Type) -> bool:
     """Returns whether a scalar type is a floating-point one."""
     return isinstance(ty, ir.FloatType)
@@ -91,6 +101,12 @@ def bitwidth(ty: Type) -> int:
     raise TypeError(f"{ty} has no bit width: expected an integer, floating-point or vector type.")
 
 
+def integer_range(ty: Type, signed: bool) -> tuple[int, int]:
+    """Returns the least and the greatest value of an integer or index type."""
+    magnitudes = 1 << bitwidth(ty) - signed
+    return -magnitudes if signed else 0, magnitudes - 1
+
+
 def stored_bits(element: Type) -> int:
     """Returns the bits that an element takes in memory, or between threads. A bool takes a byte."""
     bits = bitwidth(element)
@@ -109,7 +125,7 @@ def c(val: int | float, ty: Type) -> Value:
     """Returns a constant of an integer, index, floating-point or vector type."""
     scalar = element_type(ty)
     if isinstance(scalar, ir.FloatType):
-        attribute = ir.FloatAttr.get(scalar, float(val))
+        attribute = ir.FloatAttr.get(scalar, _within_range(float(val), scalar) if scalar.width < 16 else float(val))
     elif isinstance(scalar, (ir.IntegerType, ir.IndexType)):
         attribute = ir.IntegerAttr.get(scalar, _wrap_to_signed(val, bitwidth(scalar), scalar))
     else:
@@ -119,8 +135,19 @@ def c(val: int | float, ty: Type) -> Value:
     return arith.ConstantOp(ty, attribute).result
 
 
+def _within_range(val: float, ty: Type) -> float:
+    """MLIR would make NaN of a number that is too large for a float with no infinity."""
+    dtype = float_dtype(ty)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    if not abs(val) > largest or np.isinf(np.array(math.inf).astype(dtype)):
+        return val
+    if math.isfinite(val):
+        raise ValueError(f"{val} is not a value of type {ty}, whose largest is {largest:g}. Use a wider type.")
+    return math.copysign(largest, val)
+
+
 def _wrap_to_signed(val: int | float, bits: int, ty: Type) -> int:
-    if val != int(val) or not -(1 << bits - 1) <= int(val) < 1 << bits:
+    if not -(1 << bits - 1) <= val < 1 << bits or val != int(val):
         raise ValueError(f"{val} is not a value of type {ty}. Use a wider or a floating-point type.")
     number = int(val)
     return number - (1 << bits) if number >= 1 << bits - 1 else number

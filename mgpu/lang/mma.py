@@ -9,6 +9,7 @@ from mgpu.ir import ptx, targets, types
 from mgpu.ir.bindings import Type, Value, ir
 from mgpu.ir.values import bitcast
 from mgpu.lang.array import FragmentedArray
+from mgpu.lang.array.fragmented_array import check_arrays
 from mgpu.lang.array.slots import Slots, words_of
 from mgpu.layouts.tiled import Replicated, TiledLayout
 from mgpu.layouts.tiling import Tiling
@@ -24,6 +25,11 @@ _FLOAT_OPERANDS = {
     "f8E4M3FN": ("e4m3", ("f32",)),
     "f8E5M2": ("e5m2", ("f32",)),
 }
+
+
+def warp_splits(m: int, n: int) -> list[int]:
+    """Returns each `m_warps` with which four warps cut an (m, n) result into whole 16x8 tiles."""
+    return [warps for warps in _WARP_SPLITS if m % (16 * warps) == 0 and n % (32 // warps) == 0]
 
 
 class MMALayouts:
@@ -50,7 +56,7 @@ class MMALayouts:
     @classmethod
     def for_shape(cls, element_type: Any, m: int, n: int) -> "MMALayouts":
         """Returns the split of the warps that fits an (m, n) result and gives each the least to load."""
-        fitting = [warps for warps in _WARP_SPLITS if m % (16 * warps) == 0 and n % (32 // warps) == 0]
+        fitting = warp_splits(m, n)
         if not fitting:
             raise ValueError(f"Four warps cannot split a {m}x{n} result into 16x8 tiles. Pad it to 64x8 or 16x32.")
         return cls(element_type, m_warps=min(fitting, key=lambda warps: m // warps + n * warps // 4))
@@ -77,11 +83,9 @@ def _operand_names(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray)
 
 
 def _layouts_of(acc: FragmentedArray, element: Type) -> MMALayouts:
-    for warps in _WARP_SPLITS:
+    for warps in warp_splits(*acc.shape):
         layouts = MMALayouts(element, m_warps=warps)
-        rows, columns = layouts.acc.base_tile_shape
-        fits = not (acc.shape[0] % rows or acc.shape[1] % columns)
-        if fits and layouts.acc.bind(acc.shape).holds_like(acc.digits):
+        if layouts.acc.bind(acc.shape).holds_like(acc.digits):
             return layouts
     return MMALayouts.for_shape(element, *acc.shape)
 
@@ -116,13 +120,18 @@ def _instruction_tiles(operand: str, depth: int) -> tuple[str, int, list[int], l
 
 def mma(acc: FragmentedArray, a: FragmentedArray, b: FragmentedArray) -> FragmentedArray:
     """Returns `acc + a @ b`, for operands in `MMALayouts`. f32 operands are multiplied as tf32."""
+    check_arrays("mma", acc, a, b)
     if any(len(x.shape) != 2 for x in (acc, a, b)) or (*acc.shape, a.shape[1]) != (a.shape[0], *b.shape[::-1]):
         raise ValueError(f"mma adds (m, k) @ (k, n) to (m, n), and got {a.shape} @ {b.shape} and {acc.shape}.")
     d_name, a_name, b_name = _operand_names(acc, a, b)
     layouts = _layouts_of(acc, a.mlir_dtype)
+    if a.shape[1] % (depth := layouts.lhs.base_tile_shape[1]):
+        raise ValueError(
+            f"mma needs k to be a multiple of {depth} for {a.mlir_dtype}, not {a.shape[1]}. Pad it with zeros."
+        )
     total, lhs, rhs = _Fragments(acc, layouts.acc), _Fragments(a, layouts.lhs), _Fragments(b, layouts.rhs)
-    (m_step, n_step), k_step = layouts.acc.base_tile_shape, layouts.lhs.base_tile_shape[1]
-    shape, k_step, k_parts, row_groups = _instruction_tiles(a_name, k_step)
+    m_step, n_step = layouts.acc.base_tile_shape
+    shape, k_step, k_parts, row_groups = _instruction_tiles(a_name, depth)
     instruction = f"mma.sync.aligned.{shape}.row.col.{d_name}.{a_name}.{b_name}.{d_name}"
     corners = itertools.product(range(0, acc.shape[0], m_step), range(0, acc.shape[1], n_step), row_groups)
     tiles = [([m + row for row in rows], n) for m, n, rows in corners]

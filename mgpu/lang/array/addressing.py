@@ -11,10 +11,11 @@ from mgpu.ir.bindings import Value, llvm
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang.addresses import element_bits, known_alignment, ref_strides, ref_type
 from mgpu.lang.array.thread_values import offset_type, per_thread, split_index
-from mgpu.lang.scalars import convert
+from mgpu.lang.scalars import convert, defining_op
+from mgpu.lang.transforms import MemRefTransform, transformed_parts
 from mgpu.layouts.digits import Layout
 from mgpu.layouts.matrices import M8N8, M8N8_TRANSPOSED, M16N16_TRANSPOSED, MatrixShape
-from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, SWIZZLES, Memory
+from mgpu.layouts.memory import CHUNK_BITS, LINE_BITS, Memory, checked_swizzle
 from mgpu.layouts.radix import Shape, Table
 from mgpu.layouts.transfer import Access, TransferPlan
 
@@ -56,8 +57,6 @@ class View:
 def view_of(ref: Value, swizzle: int | None = None, tiling_rank: int | None = 0) -> View:
     """Reads a reference whose last `tiling_rank` dimensions are a tile; None means half of them."""
     ty = ref_type(ref)
-    if (swizzle or 16) not in SWIZZLES:
-        raise ValueError(f"A swizzle is one of {SWIZZLES} bytes, where 16 or None means none, and not {swizzle}.")
     if (tiling_rank is None and ty.rank % 2) or not 0 <= 2 * (tiling_rank or 0) <= ty.rank:
         raise ValueError(
             f"A tiled reference has counts of tiles and then a tile's shape, which {tuple(ty.shape)} cannot be with "
@@ -71,8 +70,20 @@ def view_of(ref: Value, swizzle: int | None = None, tiling_rank: int | None = 0)
     )
     pointer = memref_ptr(ref)
     shared = pointer.type.address_space in (types.SHARED_SPACE, types.CLUSTER_SPACE)
-    memory = Memory(_flatten(dimensions), element_bits(ref), shared, swizzle or 16, known_alignment(ref))
+    memory = Memory(_flatten(dimensions), element_bits(ref), shared, checked_swizzle(swizzle), known_alignment(ref))
+    _check_swizzle_stays_inside(ref, memory)
     return View(pointer, dimensions, memory)
+
+
+def _check_swizzle_stays_inside(ref: Value, memory: Memory) -> None:
+    """A swizzle would move the end of a buffer's last, partial row into whatever lies after the buffer."""
+    op, bits = defining_op(ref), math.prod(ref.type.shape) * memory.element_bits
+    is_whole_buffer = op is not None and op.name == "memref.view"
+    if is_whole_buffer and memory.is_swizzled and bits > LINE_BITS and bits % (8 * memory.swizzle):
+        raise ValueError(
+            f"A {memory.swizzle}-byte swizzle needs a buffer of a multiple of {memory.swizzle} bytes, and this has "
+            f"{bits // 8}. Pad it, or leave the swizzle out."
+        )
 
 
 def _flatten(dimensions: Dimensions) -> tuple[tuple[int, int], ...]:
@@ -87,21 +98,13 @@ def without_rows(view: View, count: int) -> View:
     return view.respelt(dimensions, *row_bits)
 
 
-def transformed_view(view: View, shape: Sequence[int], transforms: Sequence[Any]) -> View:
+def transformed_view(view: View, shape: Sequence[int], transforms: Sequence[MemRefTransform]) -> View:
     """Reads shared memory as the array that `transforms` make into its shape."""
-    parts = [(dim, 1) for dim in range(len(shape))]
-    for transform in transforms:
-        if hasattr(transform, "permutation"):
-            parts = [parts[dim] for dim in transform.permutation]
-        else:
-            inner = parts[-len(transform.tiling) :]
-            outer = [(dim, step * size) for (dim, step), size in zip(inner, transform.tiling, strict=True)]
-            parts[-len(inner) :] = outer + inner
-    expected = functools.reduce(lambda sizes, transform: transform.transform_shape(sizes), transforms, tuple(shape))
-    if tuple(expected) != view.shape:
-        raise ValueError(f"The slice becomes shape {tuple(expected)} in shared memory, but that is {view.shape}.")
-    placed = sorted(zip(parts, view.dimensions, strict=True), key=lambda entry: -entry[0][1])
-    return view.respelt(tuple(tuple(d[0] for (of, _), d in placed if of == dim) for dim in range(len(shape))))
+    parts = transformed_parts(shape, transforms)
+    if (expected := tuple(part.size for part in parts)) != view.shape:
+        raise ValueError(f"The slice becomes shape {expected} in shared memory, but that is {view.shape}.")
+    placed = sorted(zip(parts, view.dimensions, strict=True), key=lambda entry: -entry[0].step)
+    return view.respelt(tuple(tuple(d[0] for part, d in placed if part.dim == dim) for dim in range(len(shape))))
 
 
 def element_offset(flat: Value, digits: tuple[tuple[int, int], ...]) -> Any:
@@ -148,7 +151,7 @@ class Addresses:
     def of(self, access: Access) -> tuple[Value, Value | None]:
         """Returns a byte's address, and for an access narrower than a byte its bit in that byte."""
         memory, base = self._memory, self._plan.bases[access.base]
-        inner = access.offset % memory.swizzle_period_bits if memory.swizzle > 16 else 0
+        inner = access.offset % memory.swizzle_period_bits if memory.is_swizzled else 0
         if memory.alignment_bits >= CHUNK_BITS and (base % CHUNK_BITS + inner % CHUNK_BITS < CHUNK_BITS).all():
             inner -= inner % CHUNK_BITS
         if self._unit == 1:
@@ -176,20 +179,17 @@ class Addresses:
     def _locate(self, base: int, inner: int, slot: int | None) -> tuple[Value, Value | None]:
         memory, pointer = self._memory, self._pointer
         is_aligned = memory.alignment_bits >= memory.swizzle_period_bits
-        if memory.swizzle > 16 and is_aligned and slot is None and self._is_xor(self._plan.bases[base], inner):
+        if memory.is_swizzled and is_aligned and slot is None and self._is_xor(self._plan.bases[base], inner):
             offset = self._swizzled_base(base) ^ int(memory.swizzled(inner)) // self._unit  # type: ignore[arg-type]
         else:
             offset = self._base(base) + inner // self._unit
             if self._row_offset is not None and slot is not None:
                 offset += self._in_units(convert(self._row_offset(slot), self._type))
-            if memory.swizzle > 16 and memory.shared and not is_aligned:
-                start = (
-                    convert(llvm.ptrtoint(self._type, pointer), self._type)
-                    % (memory.swizzle_period_bits // 8)
-                    * (8 // self._unit)
-                )
+            if memory.is_swizzled and memory.shared and not is_aligned:
+                address = convert(llvm.ptrtoint(self._type, pointer), self._type)
+                start = address % (memory.swizzle_period_bits // 8) * (8 // self._unit)
                 offset = self._swizzle(offset + start) - start
-            elif memory.swizzle > 16:
+            elif memory.is_swizzled:
                 offset = self._swizzle(offset)
         if self._unit == 1:
             return getelementptr(pointer, [offset >> 3], types.integer(8)), convert(offset & 7, types.integer(32))

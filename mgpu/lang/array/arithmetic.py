@@ -3,11 +3,13 @@
 from typing import Any, Self
 
 from mgpu.ir import types
-from mgpu.ir.bindings import arith, ir
+from mgpu.ir.bindings import arith
 from mgpu.lang.array import unreduced
 from mgpu.lang.array.core import ArrayCore
 from mgpu.lang.array.elementwise import OPERATIONS
-from mgpu.lang.scalars import unify
+from mgpu.lang.scalars import static_number, unify
+
+_DIVISIONS = ("floordiv", "mod", "trunc_div")
 
 
 def _binary(name: str, doc: str = "") -> Any:
@@ -45,6 +47,10 @@ class Arithmetic(ArrayCore):
         """Applies a named elementwise operation to operands of this array's type."""
         operation, ty = OPERATIONS[name], self.mlir_dtype
         build = operation.builder(name, ty, self.is_signed)
+        for operand in operands:
+            operation.check_number(name, static_number(operand), ty, self.is_signed)
+        if name in _DIVISIONS and not types.is_float(ty) and isinstance(operands[1], int) and not operands[1]:
+            raise ZeroDivisionError("A kernel divides integers by the constant zero.")
         arrays = [self._operand(operand) for operand in operands]
         for array in arrays:
             unreduced.check_distributes(name, array.digits.unreduced_operation)
@@ -108,7 +114,7 @@ class Arithmetic(ArrayCore):
         typed = next((x for x in (on_true, on_false) if isinstance(x, ArrayCore)), None)
         if typed is None:
             scalar = unify(on_true, on_false)[0]
-            typed = self.splat(scalar, (), is_signed=None if isinstance(scalar.type, ir.FloatType) else True)
+            typed = self.splat(scalar, (), is_signed=types.signedness(scalar.type))
         arrays: list[Any] = [self, typed._operand(on_true), typed._operand(on_false)]
         for array in arrays:
             unreduced.check_distributes("select", array.digits.unreduced_operation)

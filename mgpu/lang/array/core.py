@@ -15,11 +15,12 @@ from mgpu.lang.array.casts import cast
 from mgpu.lang.array.narrow_floats import Rounding
 from mgpu.lang.array.slots import Slots, like, per_word
 from mgpu.lang.groups import default_group
-from mgpu.lang.scalars import unwrap
+from mgpu.lang.scalars import convert, static_number, unwrap
 from mgpu.layouts.convert import reaches
 from mgpu.layouts.digits import FragmentedLayout, Layout
 from mgpu.layouts.flat import WGSplatFragLayout, WGStridedFragLayout, coalesced_layout, uniform_layout
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup
+from mgpu.layouts.naming import describe
 from mgpu.layouts.radix import Shape
 
 
@@ -38,10 +39,15 @@ def bind(layout: Any, shape: Sequence[int]) -> Layout:
     return layout.bind(tuple(shape))
 
 
-def default_layout(shape: Shape, element: Type, threads: ThreadGroup | None = None) -> FragmentedLayout:
-    """Returns the layout that an array gets when nothing asks for another."""
+def check_not_empty(shape: Shape) -> None:
+    """Refuses a shape that has no elements."""
     if not math.prod(shape):
         raise ValueError(f"An array in registers cannot be empty, and this has shape {shape}. Skip the operation.")
+
+
+def default_layout(shape: Shape, element: Type, threads: ThreadGroup | None = None) -> FragmentedLayout:
+    """Returns the layout that an array gets when nothing asks for another."""
+    check_not_empty(shape)
     threads = default_group() if threads is None else threads
     is_strided = shape and threads == WARPGROUP
     strided = WGStridedFragLayout.from_shaped_type(ir.MemRefType.get(shape, element)) if is_strided else None
@@ -89,7 +95,7 @@ class ArrayCore:
         return self.digits.unreduced_operation is not None
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.shape}, {self.mlir_dtype}, {self.layout})"
+        return f"{type(self).__name__}({self.shape}, {_describe(self)}, {describe(self.digits)})"
 
     def slots(self) -> Slots:
         """Returns this thread's elements, numbered as the columns of the ownership table."""
@@ -104,6 +110,12 @@ class ArrayCore:
             values = [slots.element(0)]
         else:
             values = [slots.take(range(start, start + length)) for start in range(0, digits.slots, length)]
+        return cls._of_registers(values, shape, layout, is_signed)
+
+    @classmethod
+    def _of_registers(
+        cls, values: Sequence[Value], shape: Sequence[int], layout: FragmentedLayout, is_signed: bool | None
+    ) -> Self:
         registers = register_array(values, layout.registers_shape(tuple(shape)))
         return cls(_registers=registers, _layout=layout, _is_signed=is_signed)
 
@@ -126,13 +138,14 @@ class ArrayCore:
                 f"splat takes a scalar kernel value, and got {value!r}. Make one with mgpu.c(number, type)."
             )
         shape, value = tuple(shape), unwrap(value)
+        if min(shape, default=0) < 0:
+            raise ValueError(f"An array's sizes cannot be negative, and are {shape}.")
         layout = WGSplatFragLayout(shape) if layout is None else layout
         digits = bind(layout, shape)
         unreduced.check_splat(value, digits.unreduced_operation)
         if not digits.is_uniform:
             value = vector.broadcast(ir.VectorType.get((digits.vector_length,), value.type), value)
-        registers = register_array([value] * (digits.slots // digits.vector_length), layout.registers_shape(shape))
-        return cls(_registers=registers, _layout=layout, _is_signed=is_signed)
+        return cls._of_registers([value] * (digits.slots // digits.vector_length), shape, layout, is_signed)
 
     def to_layout(self, new_layout: FragmentedLayout, *, scratch: Value | None = None) -> Self:
         """Returns the same array in any other layout, by the cheapest plan.
@@ -143,8 +156,7 @@ class ArrayCore:
         if source.is_uniform:
             return self._spread(self.shape, new_layout, scratch)
         if source == target:
-            registers = self.registers.reshape(new_layout.registers_shape(self.shape))
-            return type(self)(_registers=registers, _layout=new_layout, _is_signed=self.is_signed)
+            return self._of_registers(list(self.registers.flat), self.shape, new_layout, self.is_signed)
         if (source.partial_mask or target.partial_mask) and (
             not source.holds_like(target) or source.unreduced_operation != target.unreduced_operation
         ):
@@ -172,9 +184,8 @@ class ArrayCore:
 
         Floats that an integer or a float of 8 bits or fewer cannot hold saturate.
         """
-        ty = types.as_ir_type(new_dtype)
-        if is_signed is None and not isinstance(new_dtype, ir.Type):
-            is_signed = types.is_signed(new_dtype)
+        ty, is_signed = types.as_ir_type(new_dtype), types.signedness_given(new_dtype, is_signed)
+        rounding = None if rounding is None else Rounding(rounding)
         if rounding is not None and not types.is_float(ty):
             raise ValueError(f"`rounding` is for conversions to floats. To round to {ty}, call round or floor first.")
         if ty != self.mlir_dtype:
@@ -192,9 +203,7 @@ class ArrayCore:
 
     def bitcast(self, elt: Any, *, output_is_signed: bool | None = None) -> Self:
         """Reads each element's bits as another type of the same width."""
-        ty = types.as_ir_type(elt)
-        if output_is_signed is None and not isinstance(elt, ir.Type):
-            output_is_signed = types.is_signed(elt)
+        ty, output_is_signed = types.as_ir_type(elt), types.signedness_given(elt, output_is_signed)
         unreduced.check_distributes("bitcast", self.digits.unreduced_operation)
         if types.bitwidth(ty) != types.bitwidth(self.mlir_dtype):
             raise ValueError(f"Cannot bitcast {self.mlir_dtype} to {ty}: their widths differ. Use astype to convert.")
@@ -206,12 +215,10 @@ class ArrayCore:
 
     def _operand(self, other: Any) -> Self:
         """Returns a number, a scalar or an array as an array of this one's element type."""
-        if isinstance(other, (numbers.Real, np.generic)):
-            other = types.c(other if isinstance(other, numbers.Integral) else float(other), self.mlir_dtype)  # type: ignore[arg-type]
+        if isinstance(static_number(other), numbers.Real):
+            other = convert(other, self.mlir_dtype)
         if isinstance(other, ir.Value):
-            is_signed = (
-                self.is_signed if other.type == self.mlir_dtype else None if types.is_float(other.type) else True
-            )
+            is_signed = self.is_signed if other.type == self.mlir_dtype else types.signedness(other.type)
             other = self.splat(other, (), is_signed=is_signed)
         if not isinstance(other, type(self)):
             raise TypeError(f"Expected a FragmentedArray, a scalar or a number, and got {type(other).__name__}.")
@@ -228,7 +235,7 @@ class ArrayCore:
             raise ValueError(f"Shapes {theirs.shape} and {ours.shape} differ. Use broadcast_in_dim on the smaller.")
         if not ours.holds_like(theirs):
             raise ValueError(
-                f"The operands' layouts differ: {leader.layout} and {self.layout}. Convert one with to_layout."
+                f"The operands' layouts differ: {describe(theirs)} and {describe(ours)}. Convert one with to_layout."
             )
         return self if ours == theirs else self.to_layout(leader.layout)
 

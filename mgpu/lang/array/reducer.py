@@ -7,9 +7,9 @@ from typing import Any, Self
 import jax
 
 from mgpu.ir import types
-from mgpu.ir.bindings import Value, arith, ir
+from mgpu.ir.bindings import Value, arith
 from mgpu.lang.array.core import bind
-from mgpu.lang.array.fragmented_array import FragmentedArray
+from mgpu.lang.array.fragmented_array import FragmentedArray, check_arrays
 from mgpu.lang.array.operators import Operator
 from mgpu.lang.array.reducing import reduced_layout, splittable
 from mgpu.lang.array.shaping import checked_axes
@@ -36,8 +36,7 @@ class Reducer:
     ) -> None:
         self._operator, self._type = Operator.named(op, nan_propagate), types.as_ir_type(dtype)
         self._axes, self._rank = tuple(sorted(checked_axes(axis, len(shape)))), len(shape)
-        if is_signed is None and not isinstance(dtype, ir.Type):
-            is_signed = types.is_signed(dtype)
+        is_signed = types.signedness_given(dtype, is_signed)
         working = self._operator.working_type(self._type)
         if padded(bind(layout, shape), self._axes) is None:
             layout = splittable(layout, tuple(shape), self._axes, max(8, types.bitwidth(working)))
@@ -51,6 +50,7 @@ class Reducer:
 
         An array in another layout, or of another length along the axes, is reduced at once, and may need `scratch`.
         """
+        check_arrays("A Reducer", x)
         operator, parts = self._operator, self._parts
         if len(x.shape) != self._rank or [n for d, n in enumerate(x.shape) if d not in self._axes] != [*parts.shape]:
             raise ValueError(f"Reducing axes {self._axes} of shape {x.shape} does not leave shape {parts.shape}.")
