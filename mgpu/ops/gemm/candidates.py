@@ -23,7 +23,7 @@ _TILES = (
 )
 # (rows, most columns, consumers) of swapped tiles, which cut the result's rows into a few equal parts.
 _SWAPPED_TILES = ((64, 256, 1), (128, 256, 2), (192, 192, 3), (256, 192, 2))
-_MOST_PARTS = 6
+_FEW_PARTS = 6
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 # In elements. A larger one leaves no registers for the other splits' shares.
@@ -56,12 +56,13 @@ def _suits(problem: Problem, config: Config) -> bool:
     return config.tile_n % (32 * problem.products) == 0 or (problem.routes[1], problem.products) == (Route.K_MAJOR, 1)
 
 
-def _swapped_tiles(problem: Problem) -> Iterator[Config]:
+def _swapped_tiles(problem: Problem, target: Any) -> Iterator[Config]:
     """Yields the tiles that fit the result's rows better than multiples of 64 do."""
     is_plain = not (problem.is_staged or problem.groups or problem.promotes or problem.products > 1)
     if not (is_plain and problem.is_stored_by_tma and problem.routes[0] is Route.K_MAJOR):
         return
-    parts = range(1, min(_MOST_PARTS, mgpu.ceil_div(problem.m, WGMMA_ROWS)) + 1)
+    in_one_wave = target.multiprocessors // mgpu.ceil_div(problem.n, WGMMA_ROWS)
+    parts = range(1, min(max(_FEW_PARTS, in_one_wave), mgpu.ceil_div(problem.m, WGMMA_ROWS)) + 1)
     heights = {mgpu.ceil_div(problem.m, count * unit) * unit for count in parts for unit in (8, 16)}
     for (rows, most, consumers), height in itertools.product(_SWAPPED_TILES, sorted(heights)):
         if height <= most and height % WGMMA_ROWS:
@@ -82,7 +83,7 @@ def _shapes(problem: Problem, tiles_to_try: Iterable[Config], target: Any, force
 def candidates(problem: Problem, target: Any, forced_splits: int = 1) -> Iterator[Config]:
     """Yields the configurations that fit a GPU, some of which split K in `forced_splits`."""
     yield from _filled(problem, (Config(*tile) for tile in _TILES), target, forced_splits)
-    yield from _filled(problem.swapped(), _swapped_tiles(problem), target, forced_splits)
+    yield from _filled(problem.swapped(), _swapped_tiles(problem, target), target, forced_splits)
 
 
 def _filled(problem: Problem, tiles: Iterable[Config], target: Any, forced_splits: int) -> Iterator[Config]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 import mgpu
-from mgpu.ops.gemm.loader import staging_layout
+from mgpu.ops.gemm.feed import staging_layout
 from mgpu.ops.gemm.scheduler import unravel
 from mgpu.ops.warpgroups import SWIZZLE, block_of
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import mgpu
 from mgpu.ops.gemm.block_scales import BlockScales
 from mgpu.ops.gemm.config import Config
-from mgpu.ops.gemm.loader import Feed
+from mgpu.ops.gemm.feed import Feed
 from mgpu.ops.gemm.problem import Problem
 from mgpu.ops.gemm.scheduler import BandScheduler, Scheduler
 

@@ -1,116 +1,19 @@
 """The producer's side of the loop along K: operands go from global memory into a ring."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 import mgpu
-from mgpu.ops.fragments import zeros
+from mgpu.ops.gemm.feed import Feed
 from mgpu.ops.gemm.problem import Route
 from mgpu.ops.gemm.scheduler import Scheduler, Tile
-from mgpu.ops.warpgroups import SWIZZLE, WARPS, warp_in_group
+from mgpu.ops.warpgroups import WARPS, warp_in_group
 
 # Each takes every other step, so that one's loads are in flight while the other stores.
 STAGING_WARPGROUPS = 2
-
-
-def staging_layout(rows: int, depth: int) -> mgpu.TiledLayout:
-    """Returns a layout that gives each thread a small block, so that its accesses are wide along either axis."""
-    tiles = ((rows, depth), (rows // 4, depth), (rows // 16, depth // 8))
-    return mgpu.TiledLayout(mgpu.Tiling(tiles), warp_dims=(-6,), lane_dims=(-4, -3), vector_dim=-1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Feed:
-    """One side's buffer: a step of each of the `(..., rows, K)` sources, one below the other."""
-
-    sources: Sequence[mgpu.Prologue]
-    route: Route
-    rows: int
-    depth: int
-    # The rows that copies fill, if not all.
-    used_rows: int | None = None
-
-    @property
-    def swizzle(self) -> int:
-        """The buffer's swizzle."""
-        return 2 * self._tile_width if self.route is Route.MN_MAJOR else SWIZZLE
-
-    @property
-    def _tile_width(self) -> int:
-        return math.gcd(self.rows // len(self.sources), self.depth)
-
-    def trimmed(self) -> "Feed":
-        """Returns a feed that copies no more rows than there are."""
-        rows = mgpu.ceil_div(self.sources[0].shape[-2], 8) * 8
-        return dataclasses.replace(self, used_rows=rows) if rows < self.rows else self
-
-    def clear_unused_rows(self, stages: Any) -> None:
-        """Zeroes, in every stage, what a trimmed feed leaves alone."""
-        if self.used_rows is None:
-            return
-        shape, dtype = (self.rows - self.used_rows, self.depth), self.sources[0].dtype
-        nothing = zeros(shape, dtype=dtype)
-        with mgpu.loop(stages.type.shape[0], unroll=False) as stage:
-            nothing.store_untiled(mgpu.memref_slice(stages, (stage, slice(self.used_rows, None))))
-        mgpu.commit_shared()
-
-    def buffer(self) -> jax.ShapeDtypeStruct:
-        """Returns the shared memory for one step."""
-        return jax.ShapeDtypeStruct((self.rows, self.depth), self.sources[0].dtype)
-
-    def matrix(self, buffer: Any, first: Any = 0, count: int | None = None) -> Any:
-        """Returns some rows of a buffer as a `(rows, K)` operand."""
-        part = mgpu.memref_slice(buffer, mgpu.ds(first, count or self.rows))
-        if self.route is not Route.MN_MAJOR:
-            return part
-        # The buffer holds tiles one swizzle wide, each with K down its side.
-        width = self._tile_width
-        tiles = mgpu.memref_reshape(part, (part.type.shape[0] // width, 1, self.depth, width))
-        return mgpu.memref_transpose(tiles, (0, 1, 3, 2))
-
-    def transposed(self, buffer: Any, first: Any = 0, count: int | None = None) -> Any:
-        """Returns some rows of a buffer as a `(K, columns)` operand."""
-        matrix = self.matrix(buffer, first, count)
-        return mgpu.memref_transpose(matrix, (1, 0, 3, 2)[: matrix.type.rank])
-
-    def copy(
-        self, ctx: mgpu.LaunchContext, buffer: Any, corner: Sequence[Any], left: Any, blocks: int = 1, **options: Any
-    ) -> None:
-        """Starts a step's TMA copies, of the rows of that many blocks. They fill what is past the edges with zeros."""
-        rows = self.used_rows or self.rows // len(self.sources)
-        tiling = mgpu.TileTransform((self._tile_width, self.depth)) if self.route is Route.MN_MAJOR else ()
-        for number, source in enumerate(self.sources):
-            window = source.window
-            assert window is not None
-            ref, part = window.ref, window.part(corner, (blocks * rows, self.depth))
-            if left is not None:
-                # Each position along K starts a window one step deep. A copy that begins before it gets zeros there.
-                (size, length), (across, along) = window.shape, window.strides
-                ref = mgpu.memref_reinterpret(ref, (length, size, self.depth), (along, across, along))
-                part = corner[-1], part[0], mgpu.ds(mgpu.minimum(left - self.depth, 0), self.depth)
-            ctx.async_copy(
-                src_ref=ref,
-                dst_ref=self.matrix(buffer, number * rows, rows),
-                gmem_slice=part,
-                gmem_transform=tiling,
-                swizzle=self.swizzle,
-                **options,
-            )
-
-    def read(self, corner: Sequence[Any], left: Any) -> list[mgpu.FragmentedArray]:
-        """Returns a step of each source, in registers."""
-        shape = (self.rows // len(self.sources), self.depth)
-        return [source.load(corner, shape, staging_layout(*shape), (left,)) for source in self.sources]
-
-    def write(self, buffer: Any, tiles: Sequence[mgpu.FragmentedArray]) -> None:
-        """Stores what `read` returned."""
-        for number, tile in enumerate(tiles):
-            tile.store_untiled(self.matrix(buffer, number * tile.shape[0], tile.shape[0]), swizzle=SWIZZLE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +22,7 @@ class Loader:
 
     a: Feed
     b: Feed
+    is_ragged: bool = False
 
     @property
     def _staged(self) -> list[int]:
@@ -164,5 +68,9 @@ class Loader:
 
     def copy(self, ctx: mgpu.LaunchContext, slot: mgpu.Slot, side: int, corner: Sequence[Any], left: Any) -> None:
         """Starts one side's TMA copies. The blocks that need the same tile share it by multicast."""
-        collective = ("y", "x")[side]
-        (self.a, self.b)[side].copy(ctx, slot.buffers[side], corner, left, barrier=slot.full, collective=collective)
+        feed, buffer = (self.a, self.b)[side], slot.buffers[side]
+        options: dict[str, Any] = {"barrier": slot.full, "collective": ("y", "x")[side]}
+        if self.is_ragged:  # Rows of no group are zeros, from past the edge.
+            feed.copy(ctx, buffer, corner, left, **options)
+        else:
+            feed.copy_inside(ctx, buffer, corner, **options)

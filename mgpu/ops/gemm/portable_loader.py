@@ -8,7 +8,7 @@ import numpy as np
 
 import mgpu
 from mgpu.layouts import Axis, Digit, Layout
-from mgpu.ops.gemm.loader import staging_layout
+from mgpu.ops.gemm.feed import staging_layout
 from mgpu.ops.gemm.scheduler import Tile
 
 
