@@ -17,34 +17,36 @@ from mgpu.ops.warpgroups import SWIZZLE, WGMMA_ROWS
 class Costs:
     """Cycles of a multiprocessor, fitted to an H200's times. A step is 128 bytes deep, so they hold for any type."""
 
-    launch: float = 3660
-    joining_a_cluster: float = 1770
-    tile: float = 720
+    launch: float = 4400
+    joining_a_cluster: float = 1640
+    tile: float = 570
     # For each result of a step, and for each row of 128 bytes that the tensor cores read.
-    product: float = 0.0309
-    shared_row: float = 1.07
+    product: float = 0.0305
+    shared_row: float = 1.01
     # What a step loses in a cluster, if no other warpgroup multiplies while one hands back a buffer.
     lone_handshake: float = 40
     # For each row that TMA fetches: whole, across two lines, across sectors too, or as zeros.
-    fetched_row: float = 1.14
-    straddling_row: float = 1.89
-    unaligned_row: float = 3.6
-    missing_row: float = 9.2
+    fetched_row: float = 0.86
+    straddling_row: float = 1.8
+    unaligned_row: float = 3.1
+    missing_row: float = 10.3
+    # The second copy that a tile at an edge takes. Its block holds back the last wave.
+    edge: float = 63
     # Of all the multiprocessors together: for a row from the L2 cache, and for a byte from memory.
-    cached_row: float = 0.0149
-    memory_byte: float = 0.000381
+    cached_row: float = 0.0139
+    memory_byte: float = 0.0004
     # Loads run ahead by the stages that the tensor cores do not hold.
-    latency: float = 1610
+    latency: float = 1480
     # The least for a step in which blocks hand buffers to each other.
-    handshake: float = 134
-    stored_byte: float = 0.0626
+    handshake: float = 173
+    stored_byte: float = 0.0516
     # Splitting K takes a semaphore that is zeroed and awaited, and each block's bytes that are sent and received.
-    splitting: float = 4000
-    sent_byte: float = 0.0855
+    splitting: float = 4030
+    sent_byte: float = 0.078
     # The factor by which a kernel slows if its epilogue has too few registers.
     spilling: float = 1.15
     # Resources that work side by side still slow each other, if only by drawing power. This is the norm's order.
-    overlap: float = 5.5
+    overlap: float = 4.95
 
 
 _H200 = Costs()
@@ -100,10 +102,13 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
     steps = waves * max(1, config.steps(problem) // (1 if ragged else problem.groups or 1))
     operand_rows = math.prod(problem.batch) * (problem.m + problem.n * problem.products * (ragged or 1))
     requests = sum(_requests(problem, config, side) / _sharers(problem, config, side) for side in (0, 1))
+    edges = sum(
+        whole > tile and whole % tile > 0 for whole, tile in ((problem.m, m), (problem.n * problem.products, n))
+    )
     busy = (
         m * n * costs.product + (config.consumers == 1 and size > 1) * costs.lone_handshake,
         m // WGMMA_ROWS * (WGMMA_ROWS + n) * costs.shared_row,
-        _fetching(problem, config, 0, costs) + _fetching(problem, config, 1, costs),
+        _fetching(problem, config, 0, costs) + _fetching(problem, config, 1, costs) + edges * costs.edge / waves,
         clusters * size * requests * costs.cached_row,
         operand_rows * SWIZZLE * config.splits / waves * costs.memory_byte,
         costs.latency / (config.stages - 1),

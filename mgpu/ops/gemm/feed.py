@@ -85,13 +85,15 @@ class Feed:
         for number, source in enumerate(self.sources):
             self._copy_rows(ctx, source, self.matrix(buffer, number * rows, rows), corner, left, blocks, **options)
 
-    def copy_inside(self, ctx: mgpu.LaunchContext, buffer: Any, corner: Sequence[Any], **options: Any) -> None:
+    def copy_inside(
+        self, ctx: mgpu.LaunchContext, buffer: Any, corner: Sequence[Any], sharers: int, **options: Any
+    ) -> None:
         """Copies as `copy` does, but fills rows past the last with earlier ones, which TMA does ten times as fast.
 
-        Their products are never stored.
+        Their products are never stored. `sharers` is the number of blocks that each copy a part for all.
         """
         (*batch, row, k), size, height = corner, self.sources[0].shape[-2], self._height
-        unit = self._tile_width if self.route is Route.MN_MAJOR else 8
+        unit = self._tile_width if self.route is Route.MN_MAJOR else 8 * sharers
         last, used = size - size % height, mgpu.ceil_div(size % height, unit) * unit
         if not last:
             self.copy(ctx, buffer, corner, None, **options)

@@ -30,7 +30,7 @@ def hopper_matmul(job: Job, config: Config) -> Any:
     job = job.swapped() if config.is_swapped else job
     problem, scheduler = job.problem, job.scheduler(job.problem, config)
     a, b = job.feeds(config.tile_m, config.tile_n)
-    loader = Loader(a.trimmed() if config.trims_a(problem) else a, b, is_ragged=problem.groups > 0)
+    loader = Loader(a.trimmed() if config.trims_a(problem) else a, b, config.cluster, is_ragged=problem.groups > 0)
     # Warpgroups that stage operands have no registers to spare.
     registers = None if problem.is_staged else _REGISTERS.get(config.consumers)
 

@@ -22,6 +22,7 @@ class Loader:
 
     a: Feed
     b: Feed
+    cluster: tuple[int, int] = (1, 1)
     is_ragged: bool = False
 
     @property
@@ -73,4 +74,4 @@ class Loader:
         if self.is_ragged:  # Rows of no group are zeros, from past the edge.
             feed.copy(ctx, buffer, corner, left, **options)
         else:
-            feed.copy_inside(ctx, buffer, corner, **options)
+            feed.copy_inside(ctx, buffer, corner, self.cluster[1 - side], **options)
