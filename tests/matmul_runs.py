@@ -53,7 +53,7 @@ def chooser(multiprocessors=132, tile=None, stages=None, **fields):
         if "tcgen05" in target.features:
             config = blackwell_configs(problem, target)[0]
         else:
-            fitting = (x for x in candidates(problem, target, fields.get("splits", 1)) if (x.tile_m, x.tile_n) == tile)
+            fitting = (x for x in candidates(problem, target, "splits" in fields) if (x.tile_m, x.tile_n) == tile)
             config = next(x for x in fitting if x == dataclasses.replace(x, **fields))
         return dataclasses.replace(config, stages=stages or config.stages, band=min(2, config.band))
 

@@ -69,25 +69,25 @@ def _swapped_tiles(problem: Problem, target: Any) -> Iterator[Config]:
             yield Config(rows, height, consumers, is_swapped=True)
 
 
-def _shapes(problem: Problem, tiles_to_try: Iterable[Config], target: Any, forced_splits: int) -> Iterator[Config]:
+def _shapes(problem: Problem, tiles_to_try: Iterable[Config], target: Any, must_split: bool) -> Iterator[Config]:
     """Splitting pays only within one wave. Two plain tiles can go further, for a product that must split so."""
     for tile, cluster in itertools.product(tiles_to_try, _CLUSTERS):
         config = dataclasses.replace(tile, cluster=cluster)
         tiles, blocks = config.tiles(problem), math.prod(cluster)
         most = max(1, resident_clusters(blocks, target.multiprocessors) // tiles) if blocks <= 2 else 1
         is_plain = blocks == 1 and (tile.tile_m, tile.tile_n) in ((64, 64), (128, 128))
-        counts = (splits for splits in _SPLITS if splits <= most or (is_plain and splits == forced_splits))
+        counts = (splits for splits in _SPLITS if splits <= most or (is_plain and must_split))
         yield from (dataclasses.replace(config, splits=splits) for splits in counts)
 
 
-def candidates(problem: Problem, target: Any, forced_splits: int = 1) -> Iterator[Config]:
-    """Yields the configurations that fit a GPU, some of which split K in `forced_splits`."""
-    yield from _filled(problem, (Config(*tile) for tile in _TILES), target, forced_splits)
-    yield from _filled(problem.swapped(), _swapped_tiles(problem, target), target, forced_splits)
+def candidates(problem: Problem, target: Any, must_split: bool = False) -> Iterator[Config]:
+    """Yields the configurations that fit a GPU, which with `must_split` offer every split of K."""
+    yield from _filled(problem, (Config(*tile) for tile in _TILES), target, must_split)
+    yield from _filled(problem.swapped(), _swapped_tiles(problem, target), target, must_split)
 
 
-def _filled(problem: Problem, tiles: Iterable[Config], target: Any, forced_splits: int) -> Iterator[Config]:
-    for config in _shapes(problem, tiles, target, forced_splits):
+def _filled(problem: Problem, tiles: Iterable[Config], target: Any, must_split: bool) -> Iterator[Config]:
+    for config in _shapes(problem, tiles, target, must_split):
         if not _suits(problem, config):
             continue
         cluster, splits = config.cluster, config.splits

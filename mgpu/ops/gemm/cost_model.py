@@ -125,8 +125,8 @@ def estimated_cycles(problem: Problem, config: Config, target: Any, costs: Costs
     return float(start + steps * step + waves * costs.tile + endings)
 
 
-def _ranked(problem: Problem, target: Any, forced_splits: int = 1) -> list[Config]:
-    configs = candidates(problem, target, forced_splits)
+def _ranked(problem: Problem, target: Any, must_split: bool = False) -> list[Config]:
+    configs = candidates(problem, target, must_split)
     return sorted(configs, key=lambda config: estimated_cycles(problem, config, target))
 
 
@@ -139,6 +139,6 @@ def hopper_configs(problem: Problem, target: Any) -> list[Config]:
     plain = Problem((), math.prod(problem.batch) * problem.m, problem.n, problem.k, problem.dtype, problem.dtype)
     could_split = not problem.groups and 2 * plain.m * plain.n <= target.multiprocessors * LARGEST_SPLIT_TILE
     splits = _ranked(plain, target)[0].splits if could_split else 1
-    configs = _ranked(problem, target, splits)
+    configs = _ranked(problem, target, could_split)
     first = next(config for config in configs if config.splits == splits)
     return [first, *(config for config in configs if config != first)]
