@@ -19,19 +19,6 @@ WIDTH = HEADS * HEAD_SIZE
 LEARNING_RATE = 0.3
 
 
-@jax.custom_vjp
-def mgpu_linear(x, weight):
-    return mgpu.ops.matmul(x, weight)
-
-
-def linear_gradient(saved, d_y):
-    x, weight = saved
-    return mgpu.ops.matmul(d_y, weight, transpose_b=True), mgpu.ops.matmul(x.T, d_y)
-
-
-mgpu_linear.defvjp(lambda x, weight: (mgpu_linear(x, weight), (x, weight)), linear_gradient)
-
-
 def jax_rms_norm(x, weight):
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6) * weight).astype(x.dtype)
@@ -42,7 +29,10 @@ def jax_cross_entropy(logits, labels):
 
 
 MGPU = types.SimpleNamespace(
-    linear=mgpu_linear, rms_norm=mgpu.ops.rms_norm, attention=mgpu.ops.attention, cross_entropy=mgpu.ops.cross_entropy
+    linear=mgpu.ops.matmul,
+    rms_norm=mgpu.ops.rms_norm,
+    attention=mgpu.ops.attention,
+    cross_entropy=mgpu.ops.cross_entropy,
 )
 PLAIN_JAX = types.SimpleNamespace(
     linear=jnp.matmul, rms_norm=jax_rms_norm, attention=jax.nn.dot_product_attention, cross_entropy=jax_cross_entropy
