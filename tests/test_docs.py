@@ -76,7 +76,7 @@ def rehearse_benchmark(words, capsys):
 @pytest.mark.parametrize("script", blocks("sh"))
 def test_a_shell_block_works(script, tmp_path, monkeypatch, capsys):
     if script in (ROOT / "docs" / "simulator.md").read_text() and "ptx_fuzzer" in script:
-        assert '"simulator.md"' in (ROOT / "tests" / "sim" / "test_fuzzer.py").read_text()
+        assert ["pytest", "-m", "exhaustive", "tests/sim/test_fuzzer.py"] in [words[-4:] for words in commands_of_ci()]
         return
     for folder in ("docs", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
