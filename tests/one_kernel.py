@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from target_runs import checked
 
 import mgpu
 
@@ -23,8 +24,4 @@ def build(body, inputs=(), out=(), scratch=(), *, threads=128, blocks=1, **optio
 def run(body, inputs, out, scratch=(), inouts=(), **options):
     """Returns a kernel's results. The simulator must also find no hazard in it."""
     kernel = build(body, inputs, out, scratch, inout_shape=tuple(inouts), **options)
-    if jax.default_backend() != "cpu":
-        return jax.tree.map(np.asarray, kernel(*inputs, *inouts))
-    report = mgpu.sim.check(kernel, *inputs, *inouts, schedules=2)
-    assert not report.findings, str(report)
-    return jax.tree.map(np.asarray, report.outputs)
+    return checked(kernel, *inputs, *inouts)

@@ -13,10 +13,9 @@ import re
 from collections.abc import Sequence
 
 from mgpu.ir.bindings import Value
-from mgpu.ir.program import Batch, BatchAxis, Program, TensorMapSpec
+from mgpu.ir.program import MAX_TENSOR_RANK, Batch, BatchAxis, Program, TensorMapSpec
 
 _MOST_BLOCKS = 2**31 - 1
-_MAX_TENSOR_RANK = 5
 _TAKES_ANY_RANK = re.compile(r"prefetch\.tensormap|\.tensor\.\dd\.(?!.*(im2col|gather4|scatter4))")
 
 
@@ -27,7 +26,7 @@ def batched(program: Program, axes: Sequence[BatchAxis]) -> Program:
         strides = [(axis.size, axis.byte_strides[spec.buffer]) for axis in axes if axis.size > 1]
         if not (step := math.gcd(*(stride for _, stride in strides))):
             continue
-        if len(spec.dims) < _MAX_TENSOR_RANK and _takes_any_rank(parameter):
+        if len(spec.dims) < MAX_TENSOR_RANK and _takes_any_rank(parameter):
             extent = 1 + sum((size - 1) * stride for size, stride in strides) // step
             maps[number], steps[number] = _with_axis(spec, extent, step), step
         else:

@@ -1,7 +1,6 @@
 """Puts the user's `file:line: ` in front of errors, so that the rest of mgpu raises plain exceptions."""
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,8 +27,7 @@ def user_errors() -> Iterator[None]:
     try:
         yield
     except USER_ERRORS as error:
-        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-        locate(error, locations.innermost_user_line(frames) or locations.current_line())
+        locate(error, locations.blamed_line(error))
         raise
 
 

@@ -92,6 +92,14 @@ def current_line() -> SourceLine | None:
     return innermost_user_line(traceback.walk_stack(None))
 
 
+def blamed_line(error: BaseException) -> SourceLine | None:
+    """Returns the last line of user code that an error passed. What the library itself refuses is its caller's."""
+    frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(None)]
+    if frames[0][0].f_code.co_filename.startswith(_LIBRARY):
+        frames = [(frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith(_LIBRARY)]
+    return innermost_user_line(iter(frames))
+
+
 def source_line(location: Any) -> SourceLine | None:
     """Returns the line that an MLIR location points to, if it names one."""
     location = ir.Location.from_attr(location.attr, location.context)  # Diagnostics' locations lack their subclass.

@@ -13,6 +13,13 @@ from mgpu.ir.targets import Target
 Dim3 = tuple[int, int, int]
 TENSOR_MAP_BYTES = 128
 
+MAX_TENSOR_RANK = 5
+# In the order of the driver's CUtensorMapDataType.
+TENSOR_TYPES = (
+    *("uint8", "uint16", "uint32", "int32", "uint64", "int64", "float16", "float32", "float64", "bfloat16"),
+    *("float32_ftz", "tfloat32", "tfloat32_ftz", "16u4_align8b", "16u4_align16b", "16u6_align16b"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Im2col:

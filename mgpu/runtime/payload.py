@@ -8,15 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgpu.ir import types
-from mgpu.ir.program import Program, TensorMapSpec
+from mgpu.ir.program import TENSOR_TYPES, Program, TensorMapSpec
 
 FORMAT_VERSION = 3
-
-# In the order of the driver's CUtensorMapDataType.
-_TENSOR_TYPES = (
-    *("uint8", "uint16", "uint32", "int32", "uint64", "int64", "float16", "float32", "float64", "bfloat16"),
-    *("float32_ftz", "tfloat32", "tfloat32_ftz", "16u4_align8b", "16u4_align16b", "16u6_align16b"),
-)
 
 
 class Role(enum.IntEnum):
@@ -59,7 +53,7 @@ def encode_launch(program: Program, buffers: Sequence[Buffer]) -> np.ndarray[Any
 
 
 def _tensor_map_words(spec: TensorMapSpec) -> list[int]:
-    words = [spec.buffer, spec.byte_offset, _TENSOR_TYPES.index(spec.data_type)]
+    words = [spec.buffer, spec.byte_offset, TENSOR_TYPES.index(spec.data_type)]
     words += [spec.swizzle_bytes, spec.l2_promotion_bytes, len(spec.dims)]
     words += [*spec.dims, *spec.byte_strides, *spec.element_strides]
     if (im2col := spec.im2col) is None:

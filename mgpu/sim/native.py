@@ -6,9 +6,9 @@ import json
 import operator
 from typing import Any
 
+from mgpu.ir.program import MAX_TENSOR_RANK
 from mgpu.runtime import native
 
-MAX_TENSOR_RANK = 5
 Extents = ctypes.c_uint64 * MAX_TENSOR_RANK
 
 

@@ -8,12 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from mgpu.ir.program import MAX_TENSOR_RANK, TENSOR_TYPES
 from mgpu.sim import native
 from mgpu.sim.report import Report, gather
-
-# The driver's CUtensorMapDataType. Other types go as unsigned integers of their width.
-_TENSOR_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
-_TENSOR_TYPES_BY_SIZE = {1: 0, 2: 1, 4: 2, 8: 4}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,15 +37,16 @@ class TensorMap:
 def _encode(tensor: TensorMap) -> native.TensorMap:
     array = tensor.array
     steps = [1] * array.ndim if tensor.element_strides is None else tensor.element_strides
-    if not 1 <= array.ndim <= native.MAX_TENSOR_RANK or {len(tensor.box), len(steps)} != {array.ndim}:
+    if not 1 <= array.ndim <= MAX_TENSOR_RANK or {len(tensor.box), len(steps)} != {array.ndim}:
         raise ValueError(
             f"A TensorMap takes 1 to 5 dimensions and a box of that rank, not {array.shape}, {tensor.box}."
         )
-    if array.strides[-1] != array.itemsize or min(array.strides) < 0 or array.itemsize not in _TENSOR_TYPES_BY_SIZE:
+    as_bits = f"uint{8 * array.itemsize}"  # For a type that the driver has no name for.
+    if array.strides[-1] != array.itemsize or min(array.strides) < 0 or as_bits not in TENSOR_TYPES:
         raise ValueError(f"A TensorMap needs a contiguous last dimension of 1- to 8-byte elements: {array.strides=}.")
     if not all(0 <= number < 2**32 for number in (*tensor.box, *steps, tensor.swizzle)):
         raise ValueError(f"A TensorMap's box, element strides or swizzle is out of range: {tensor.box}, {steps}.")
-    element_type = _TENSOR_TYPES.get(array.dtype.name, _TENSOR_TYPES_BY_SIZE[array.itemsize])
+    element_type = TENSOR_TYPES.index(array.dtype.name if array.dtype.name in TENSOR_TYPES else as_bits)
     fastest_first = (native.Extents(*reversed(values)) for values in (array.shape, array.strides, tensor.box, steps))
     return native.TensorMap(element_type, array.ndim, tensor.swizzle, tensor.nan_fill, *fastest_first)
 

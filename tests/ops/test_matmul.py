@@ -246,7 +246,7 @@ def zeros(*shape, dtype=BF16):
         (zeros(8, 8), zeros(8, 8), {"out_dtype": np.int32}, TypeError, "out_dtype must be"),
         (zeros(8, 8), zeros(8, 8), {"precision": "best"}, ValueError, "precision must be"),
         (zeros(8, 8), zeros(8, 8), {"config": (64, 64)}, TypeError, "must be an mgpu.ops.MatmulConfig"),
-        (zeros(8, 8), zeros(8, 8), {"config": mgpu.ops.MatmulConfig(7, 7)}, ValueError, "does not fit this 8×8×8"),
+        (zeros(8, 8), zeros(8, 8), {"config": mgpu.ops.MatmulConfig(7, 7)}, ValueError, r"matmul.py:\d+: .*8×8×8"),
         (zeros(8, 8), zeros(8, 8), {"a_scale": 2.0}, TypeError, "scales for 8-bit operands"),
         (*[zeros(256, 256, dtype=E4M3)] * 2, {"a_scale": jnp.ones((256, 4))}, TypeError, r"\(1 or 2 or 256, 1 or 2\)"),
     ],

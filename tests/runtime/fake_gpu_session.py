@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 
 import jax
@@ -36,13 +37,18 @@ def twice(target):
     return jax.jit(lambda x: call(call(x, **code)[0], **code)[0])
 
 
-print("result", np.asarray(twice("sm_90a")(X))[0, 0], flush=True)
+def report(*words):
+    """Writes a line at once, since the driver writes its own from other threads."""
+    os.write(sys.stdout.fileno(), f"{' '.join(map(str, words))}\n".encode())
+
+
+report("result", np.asarray(twice("sm_90a")(X))[0, 0])
 jax.clear_caches()
 gc.collect()
 try:
     np.asarray(twice("sm_100a")(X))
 except jax.errors.JaxRuntimeError as error:
-    print("error", str(error).splitlines()[0])
+    report("error", str(error).splitlines()[0])
 activity._find_cupti = lambda: sys.argv[1]
 with activity.recording(detach=True) as collect:
-    print("timed", collect())
+    report("timed", collect())

@@ -9,6 +9,7 @@ from instruction_forms import DTYPES, patterns, width_of
 from launches import Launch
 from ptx_text import kernel, vector
 
+from mgpu import ceil_div
 from mgpu.sim import TensorMap
 
 
@@ -90,7 +91,7 @@ def tma(shape, box, start, dtype=np.float16, store=None, **options):
     """Loads a box and returns all of shared memory; or, with `store`, writes or reduces it into the tensor."""
     array = np.random.default_rng(0).integers(1, 99, shape).astype(dtype)
     steps = options.get("element_strides") or [1] * len(box)
-    size = np.prod([-(-extent // step) for extent, step in zip(box, steps, strict=True)]) * array.itemsize
+    size = np.prod([ceil_div(extent, step) for extent, step in zip(box, steps, strict=True)]) * array.itemsize
     tensor, rank = f"[%d0, {{{', '.join(map(str, start[::-1]))}}}]", f"async.bulk.tensor.{len(box)}d"
     copy = f"""mbarrier.init.shared.b64 [smem + 8192], 1; fence.proxy.async;
       mbarrier.arrive.expect_tx.shared.b64 _, [smem + 8192], {size};

@@ -11,13 +11,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mgpu.ir.program import TensorMapSpec
+from mgpu.ir.program import MAX_TENSOR_RANK, TensorMapSpec
 from mgpu.lang import scalars
 from mgpu.lang.addresses import known_alignment
 from mgpu.lang.tma.descriptors import BOX_ALIGNMENT_BITS, MAX_BOX_SIDE, UNIT_BITS, base_of
 from mgpu.lang.tma.region import Digit, Dimension, Region
 
-_MAX_RANK = 5
 _MAX_EXTENT = 1 << 31
 
 
@@ -119,8 +118,8 @@ def plan_boxes(region: Region, swizzle: int, data_type: str) -> Plan:
             return Plan(region, spec, axes, loops)
     raise UnplannableError(
         "TMA cannot cut this copy into boxes. Each must start on a multiple of 128 bytes in shared memory, and have "
-        f"at most {_MAX_RANK} dimensions of at most {MAX_BOX_SIDE} elements, in an array whose sides are under 2**31. "
-        "Use a shared buffer whose slices and rows are multiples of 128 bytes."
+        f"at most {MAX_TENSOR_RANK} dimensions of at most {MAX_BOX_SIDE} elements, in an array whose sides are under "
+        "2**31. Use a shared buffer whose slices and rows are multiples of 128 bytes."
     )
 
 
@@ -189,11 +188,11 @@ def _axes(region: Region, box: Sequence[Digit]) -> tuple[Axis, ...] | None:
         for step, wrap in zip(steps, [*steps[1:], None], strict=True):
             axes[d, step] = _part_of(d, dim, step, wrap, sides.get((d, step), 1))
     ordered = [axes.pop(key) for key in sides] + list(axes.values())
-    if len(ordered) + len(outside) <= _MAX_RANK:
+    if len(ordered) + len(outside) <= MAX_TENSOR_RANK:
         ordered += [_part_of(d, region.dims[d], 1, None, 1) for d in outside]
     else:
         ordered.append(_all_of(outside, region.dims))
-    fits = len(ordered) <= _MAX_RANK and all(axis.extent <= _MAX_EXTENT for axis in ordered)
+    fits = len(ordered) <= MAX_TENSOR_RANK and all(axis.extent <= _MAX_EXTENT for axis in ordered)
     return tuple(ordered) if fits else None
 
 
