@@ -44,11 +44,21 @@ def _problem(fusion: mgpu.Fusion, a: mgpu.Prologue, bs: Sequence[mgpu.Prologue],
     output_bytes = sum(window.dtype.itemsize for window in fusion.result.outputs)
     deferral = Deferral.STORES if output_bytes <= 2 * len(bs) else Deferral.NOTHING
     deferral = Deferral.EVERYTHING if options.out_dtype.itemsize == 2 else deferral
-    ways = (route_of([a]), route_of(bs)), (alignment(a), alignment(bs[0]))
-    is_exact = options.is_precise and a.dtype == np.float32
-    problem = Problem(tuple(batch), m, n, a.shape[-1], a.dtype, options.out_dtype, *ways, deferral)
-    problem = dataclasses.replace(problem, has_epilogue=fusion.result.computes, products=len(bs), is_exact=is_exact)
-    problem = dataclasses.replace(problem, is_stored_by_tma=all(x.suits_tma() for x in fusion.result.outputs))
+    problem = Problem(
+        batch=tuple(batch),
+        m=m,
+        n=n,
+        k=a.shape[-1],
+        dtype=a.dtype,
+        out_dtype=options.out_dtype,
+        routes=(route_of([a]), route_of(bs)),
+        alignments=(alignment(a), alignment(bs[0])),
+        deferral=deferral,
+        has_epilogue=fusion.result.computes,
+        is_stored_by_tma=all(window.suits_tma() for window in fusion.result.outputs),
+        products=len(bs),
+        is_exact=options.is_precise and a.dtype == np.float32,
+    )
     # Blackwell's tensor cores keep all of an f32 sum.
     loses_bits = a.dtype.name.startswith("float8") and "wgmma" in mgpu.current_target().features
     # True f32 is summed a step at a time too, which rounds far less than one long chain.
