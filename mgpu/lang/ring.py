@@ -57,7 +57,7 @@ class RingRef:
     `buffers` has all the slots' arrays, stacked.
     """
 
-    def __init__(self, buffers: Any, full: BarrierRef, empty: Any, release: _Release) -> None:
+    def __init__(self, buffers: Any, full: BarrierRef, empty: Any, release: _Release = _release_from_warps) -> None:
         self.buffers, self._full, self._empty, self._release = buffers, full, empty, release
         self._produced, self._consumed, self._released = (_Cursor(full.num_barriers) for _ in range(3))
 
@@ -142,4 +142,4 @@ class Ring(ScratchKind):
                 f"{launch_shape().warpgroups}. Count `consumers` in this block's warpgroups."
             )
         empty = ClusterBarrier(self.collective_dims, self.consumers * WARPS_IN_WARPGROUP, self.stages).allocate(arena)
-        return RingRef(arena.own_arrays, full, empty, _release_from_warps)
+        return RingRef(arena.own_arrays, full, empty)

@@ -26,6 +26,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from mgpu.layouts.arithmetic import divides
 from mgpu.layouts.groups import WARPGROUP, ThreadGroup, as_group
 from mgpu.layouts.radix import (
     Axis,
@@ -72,9 +73,9 @@ class FragmentedLayout(abc.ABC):
     def least_shape(self) -> Shape:
         """The smallest shape that the layout fits."""
 
-    @abc.abstractmethod
     def suits(self, shape: Sequence[int]) -> bool:
         """Returns whether the layout fits a shape, and speaks of its last two dimensions if it has two."""
+        return min(2, len(shape)) <= self.rank and divides(self.least_shape, shape)
 
     def _repr_svg_(self) -> str:
         """A notebook shows this."""

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from mgpu.layouts.arithmetic import divides
 from mgpu.layouts.digits import FragmentedLayout, Layout, pending_operation
 from mgpu.layouts.groups import WARP_SIZE, WARPGROUP_SIZE
 from mgpu.layouts.radix import Axis, Digit, Shape, row_major_strides
@@ -113,9 +112,6 @@ class TiledLayout(FragmentedLayout):
 
     def _size_of(self, dim: ThreadDim) -> int:
         return self._parts[dim].size if isinstance(dim, int) else dim.times
-
-    def suits(self, shape: Sequence[int]) -> bool:
-        return min(2, len(shape)) <= self.rank and divides(self.base_tile_shape, shape)
 
     def bind(self, shape: Sequence[int]) -> Layout:
         return _bind(self, tuple(shape))
