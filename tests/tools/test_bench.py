@@ -10,7 +10,7 @@ import pytest
 from target_runs import simulator_only
 
 from mgpu.runtime import activity, devices
-from mgpu.tools import cli
+from mgpu.tools import bench, cli
 from mgpu.tools.workloads import WORKLOADS
 
 
@@ -36,6 +36,11 @@ def test_bench_without_a_gpu(command, monkeypatch):
 def test_bad_shape(command, shape):
     status, _, error = command("bench", "matmul", "--shape", shape)
     assert status == 2 and f"--shape: {shape!r} is " in error
+
+
+def test_rate_is_that_of_the_median_round():
+    case = WORKLOADS["matmul"].build((1000, 1000, 1000), jnp.bfloat16)
+    assert bench.rate(case, [9.0, 0.5, 0.25]) == pytest.approx(4.0)
 
 
 @pytest.fixture

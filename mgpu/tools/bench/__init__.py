@@ -1,5 +1,5 @@
 """`mgpu bench`: the library's kernels, timed against their peers."""
 
-from mgpu.tools.bench.measure import BenchmarkError, Comparison, compare, random_inputs, relative_error
+from mgpu.tools.bench.measure import BenchmarkError, Comparison, compare, random_inputs, rate, relative_error
 
-__all__ = ["BenchmarkError", "Comparison", "compare", "random_inputs", "relative_error"]
+__all__ = ["BenchmarkError", "Comparison", "compare", "random_inputs", "rate", "relative_error"]

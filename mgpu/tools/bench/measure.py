@@ -43,8 +43,16 @@ class Comparison:
 
     def rates(self, work: int) -> tuple[float, float]:
         """Returns mgpu's rate and the peer's in the median round, in TFLOP/s or TB/s."""
-        ours, peer = (work / statistics.median(side) / 1e9 for side in (self.ours, self.peer))
-        return ours, peer
+        return _median_rate(work, self.ours), _median_rate(work, self.peer)
+
+
+def _median_rate(work: int, milliseconds: Sequence[float]) -> float:
+    return work / statistics.median(milliseconds) / 1e9
+
+
+def rate(case: Case, milliseconds: Sequence[float]) -> float:
+    """Returns the rate of the median round, in TFLOP/s or TB/s."""
+    return _median_rate(case.work, milliseconds)
 
 
 def random_inputs(case: Case, seed: int = 0) -> list[jax.Array]:
