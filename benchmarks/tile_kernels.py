@@ -1,22 +1,19 @@
 """The tile kernels of the examples, with no overrides, against cuBLAS, cuDNN or a copy, and against Triton.
 
-It needs PyTorch and Triton, and `XLA_PYTHON_CLIENT_PREALLOCATE=false` to leave them memory.
+Run `mgpu bench file benchmarks/tile_kernels.py`. It needs PyTorch and Triton, and `XLA_PYTHON_CLIENT_PREALLOCATE=false`
+to leave them memory.
 """
 
 import dataclasses
 import functools
 import pathlib
 import runpy
-import sys
 
 import jax
 import jax.numpy as jnp
-from harness import require_gpu
 
-from mgpu.tools import bench
-from mgpu.tools.workloads import WORKLOADS, Case
-
-ROUNDS = 10
+from mgpu.tools import workloads
+from mgpu.tools.workloads import Case
 
 
 def example(name):
@@ -39,29 +36,36 @@ def in_triton(name, chosen=lambda *arrays: arrays, **options):
     return peer
 
 
-# Each of these returns a case, and its peers by name.
+def against(workload, peer):
+    """Returns a workload with Triton as its peer. Triton's result must equal mgpu's."""
+
+    def build(*arguments):
+        return dataclasses.replace(workload.build(*arguments), peer=peer, reference=None)
+
+    return dataclasses.replace(workload, build=build, peer="Triton", peer_kernels="^triton_")
 
 
-def matmul(size):
-    case = WORKLOADS["matmul"].build((size,) * 3, "bfloat16")
+def like(name, build, dimensions, *shapes):
+    """Returns a workload with the peer and the unit of one of the library's."""
+    changed = {"dimensions": dimensions, "shapes": shapes, "dtypes": ("bfloat16",), "switches": {}}
+    return dataclasses.replace(workloads.WORKLOADS[name], build=lambda shape, _: build(*shape), **changed)
+
+
+def matmul(*shape):
     ours = jax.jit(functools.partial(example("matmul")["matmul"], activation=lambda x: x))
-    return dataclasses.replace(case, ours=ours), {"cuBLAS": case.peer, "Triton": in_triton("matmul")}
+    return dataclasses.replace(workloads.WORKLOADS["matmul"].build(shape, "bfloat16"), ours=ours)
 
 
-def attention(shape, causal):
-    case = WORKLOADS["attention"].build(shape, "bfloat16", causal=causal)
+def attention(*shape, causal=False):
     ours = jax.jit(functools.partial(example("attention")["attention"], is_causal=causal))
-    return dataclasses.replace(case, ours=ours), {
-        "cuDNN": case.peer,
-        "Triton": in_triton("attention", is_causal=causal),
-    }
+    return dataclasses.replace(workloads.WORKLOADS["attention"].build(shape, "bfloat16", causal=causal), ours=ours)
 
 
 def norm_rope(tokens, heads, size):
     """Only the bytes of `x` and of the result count, which a copy moves too."""
     own, x, angles = example("norm_rope"), bf16(tokens, heads, size), jax.ShapeDtypeStruct((tokens, size // 2), "f4")
-    case = Case((x, bf16(size), angles, angles), jax.jit(own["norm_rope"]), jax.jit(own["reference"]), 4 * x.size)
-    return case, {"a copy": jax.jit(lambda x, *_: jnp.copy(x)), "Triton": in_triton("norm_rope")}
+    ours, copy = jax.jit(own["norm_rope"]), jax.jit(lambda x, *_: jnp.copy(x))
+    return Case((x, bf16(size), angles, angles), ours, copy, 4 * x.size, reference=jax.jit(own["reference"]))
 
 
 def w4a16(m, n, k):
@@ -72,8 +76,7 @@ def w4a16(m, n, k):
 
     own, inputs = example("w4a16"), (bf16(m, k), bf16(n, k), bf16(k // 128, n))
     ours, reference = (jax.jit(lambda *arrays, f=own[name]: f(*arrays[:3])) for name in ("w4a16", "reference"))
-    peer = in_triton("w4a16", lambda x, _, scales, pairs: (x, pairs, scales))
-    return Case(inputs, ours, reference, 2 * m * n * k, prepare=prepare), {"Triton": peer}
+    return Case(inputs, ours, reference, 2 * m * n * k, prepare=prepare)
 
 
 def scan(batch, length, heads, size, state):
@@ -83,38 +86,24 @@ def scan(batch, length, heads, size, state):
     own, logs = example("scan"), jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
     inputs = (bf16(batch, length, heads, size), logs, *[bf16(batch, length, state)] * 2)
     work = 2 * logs.size * (own["CHUNK"] * (state + size) + 2 * state * size)
-    case = Case(inputs, jax.jit(own["scan"]), jax.jit(own["reference"]), work, prepare=prepare)
-    return case, {"Triton": in_triton("scan")}
+    return Case(inputs, jax.jit(own["scan"]), jax.jit(own["reference"]), work, prepare=prepare)
 
 
-CASES = {
-    "matmul, 4096": lambda: matmul(4096),
-    "matmul, 8192": lambda: matmul(8192),
-    "attention": lambda: attention((2, 8192, 16, 128), causal=False),
-    "attention, causal": lambda: attention((2, 8192, 16, 128), causal=True),
-    "RMSNorm with RoPE": lambda: norm_rope(32768, 32, 128),
-    "W4A16, 16 tokens": lambda: w4a16(16, 28672, 8192),
-    "W4A16, 2048 tokens": lambda: w4a16(2048, 8192, 8192),
-    "scan": lambda: scan(8, 4096, 32, 64, 128),
+HEADS = "BxLENGTHxHEADSxD", (2, 8192, 16, 128)
+WORKLOADS = {
+    "matmul": like("matmul", matmul, "MxNxK", (4096,) * 3, (8192,) * 3),
+    "attention": like("attention", attention, *HEADS),
+    "causal": like("attention", functools.partial(attention, causal=True), *HEADS),
+    "norm-rope": like("decoding", norm_rope, "TOKENSxHEADSxD", (32768, 32, 128)),
 }
-# For each peer, a workload that knows the names of its kernels.
-PEERS = {
-    "cuBLAS": WORKLOADS["matmul"],
-    "cuDNN": WORKLOADS["attention"],
-    "a copy": WORKLOADS["decoding"],
-    "Triton": dataclasses.replace(WORKLOADS["matmul"], peer="Triton", peer_kernels="^triton_"),
+WORKLOADS |= {
+    "matmul-triton": against(WORKLOADS["matmul"], in_triton("matmul")),
+    "attention-triton": against(WORKLOADS["attention"], in_triton("attention")),
+    "causal-triton": against(WORKLOADS["causal"], in_triton("attention", is_causal=True)),
+    "norm-rope-triton": against(WORKLOADS["norm-rope"], in_triton("norm_rope")),
+    "w4a16-triton": against(
+        like("matmul", w4a16, "MxNxK", (16, 28672, 8192), (2048, 8192, 8192)),
+        in_triton("w4a16", lambda x, _, scales, pairs: (x, pairs, scales)),
+    ),
+    "scan-triton": against(like("matmul", scan, "BxLENGTHxHEADSxDxSTATE", (8, 4096, 32, 64, 128)), in_triton("scan")),
 }
-
-if __name__ == "__main__":
-    print(require_gpu())
-    for name in (name for name in CASES if name.startswith(tuple(sys.argv[1:]) or "")):
-        case, peers = CASES[name]()
-        for peer_name, peer in peers.items():
-            reference = case.peer if peer_name == "a copy" else None
-            times = bench.compare(PEERS[peer_name], dataclasses.replace(case, peer=peer, reference=reference), ROUNDS)
-            ours, theirs = times.rates(case.work)
-            print(
-                f"{name}: {ours:.4g} {'TB/s' if 'a copy' in peers else 'TFLOP/s'}, {peer_name} {theirs:.4g}, "
-                f"{times.ratio:.3f}x ({min(times.speedups):.3f} to {max(times.speedups):.3f})",
-                flush=True,
-            )

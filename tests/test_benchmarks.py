@@ -32,9 +32,9 @@ def test_the_two_levels_agree(script):
 @pytest.mark.exhaustive
 def test_the_tile_kernels_equal_their_references(script):
     own = script("tile_kernels")
-    for case, _ in (own["norm_rope"](2, 8, 128), own["w4a16"](16, 128, 256), own["scan"](1, 128, 1, 64, 64)):
+    for case in (own["norm_rope"](2, 8, 128), own["w4a16"](16, 128, 256), own["scan"](1, 128, 1, 64, 64)):
         arrays = random_inputs(case)
-        expected = case.peer(*arrays)
+        expected = (case.reference or case.peer)(*arrays)
         assert relative_error(checked(case.ours, *arrays), expected) < case.tolerance
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import os
 import random
 import time
@@ -73,6 +74,13 @@ class Case:
     def fail(self, error):
         self.failure = f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__))}"
 
+    def features(self):
+        """Yields each space that met a ragged tail, each value in it, and each pair of values without its space."""
+        for path in (path for path in self.taken if all(path.tails)):
+            yield path.space
+            yield from ((path.space, value) for value in path.chosen.items())
+            yield from map(frozenset, itertools.combinations(path.chosen.items(), 2))
+
     def pairs(self):
         """Returns the pairs of choices that met a ragged tail, each after its space's name."""
         own = paths.Path(self.op, self.chosen, (any(any(path.tails) for path in self.taken),))
@@ -99,14 +107,23 @@ def named(name):
 
 
 def aimed_at(pair, seed, earlier):
-    """Draws a case that may meet a pair. `earlier` lists the cases that have met each space, and each value in it.
+    """Draws a case that may meet a pair. `earlier` lists cases under the keys that `Case.features` gives.
 
-    An op's own choices can simply be set. For a kernel's, each of the op's choices is drawn as naive Bayes says: in
-    proportion to how much likelier it was among the cases that met either value.
+    An op's own choices can simply be set. For a kernel's, a case that met the same values on another target often meets
+    them here too. Otherwise each of the op's choices is drawn as naive Bayes says: in proportion to how much likelier
+    it was among the cases that met either value.
     """
     rng, (space, *values) = random.Random(f"choices {seed}"), pair
     if space in OPS:
         return Case(seed, space, SPACES[space].complete(dict(values), rng))
+    others = frozenset(value for value in values if value[0] != "target")
+    if (relatives := earlier[others] if len(others) == 2 else earlier[space, *others]) and rng.random() < 0.5:
+        relative, target = (
+            rng.choice(relatives),
+            dict(values).get("target") or rng.choice(SPACES[space].choices["target"]),
+        )
+        if chosen := SPACES[relative.op].complete(relative.chosen | {"target": target}, rng):
+            return Case(relative.seed, relative.op, chosen)
     groups = [earlier[space], *(earlier[space, value] or earlier[space] for value in values)]
     if not groups[0]:
         return draw(seed)

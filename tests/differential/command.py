@@ -3,10 +3,12 @@
 import argparse
 import collections
 import concurrent.futures
+import contextlib
 import itertools
 import multiprocessing
 import os
 import random
+import shelve
 import time
 
 import jax
@@ -71,7 +73,8 @@ def _report(done, wanted, unmet):
     return failed
 
 
-def _run_many(options, pool):
+def _run_many(options, pool, record):
+    """Runs cases until there are enough, and every pair has met. `record` keeps those that pass, by name."""
     (device, targets), deadline = pool.submit(_machine).result(), time.monotonic() + options.seconds
     print(f"Running on {device}, with jax {jax.__version__}.", flush=True)
     spaces = [pool.submit(_pairs, name, targets) for name in cases.SPACES]
@@ -79,26 +82,35 @@ def _run_many(options, pool):
     unmet, done, earlier = set(wanted), [], collections.defaultdict(list)
     seeds = itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(options.first))
 
+    def learned(case):
+        for feature in case.features():
+            earlier[feature].append(case)
+        return case
+
     def in_parallel(function, drawn):
         runnable = (case for case in drawn if case.chosen["target"] in targets and time.monotonic() < deadline)
-        for case in _as_they_finish(pool, function, runnable, options.jobs):
-            for path in (path for path in case.taken if all(path.tails)):
-                for key in (path.space, *((path.space, value) for value in path.chosen.items())):
-                    earlier[key].append(case)
-            yield case
+        return map(learned, _as_they_finish(pool, function, runnable, options.jobs))
 
     def run(drawn):
         for case in in_parallel(cases.run, drawn):
             done.append(case)
-            unmet.difference_update(() if case.failure else case.pairs())
             if case.failure:
                 print(f"{_describe(case)}\n  FAILED: {case.failure.splitlines()[0][:400]}", flush=True)
+            else:
+                unmet.difference_update(case.pairs())
+                record[case.name] = case
             if len(done) % 500 == 0:
                 print(f"{len(done):,} cases have run, and {len(unmet):,} pairs are left.", flush=True)
 
+    done += map(learned, record.values())
+    unmet.difference_update(*(case.pairs() for case in done))
     ops = options.op or cases.OPS
-    drawn = (case for case in map(cases.draw, seeds) if case.op in ops and case.chosen["target"] in targets)
-    run(itertools.islice(drawn, options.cases // 2))
+    drawn = (
+        case
+        for case in map(cases.draw, seeds)
+        if case.op in ops and case.chosen["target"] in targets and case.name not in record
+    )
+    run(itertools.islice(drawn, max(0, options.cases // 2 - len(done))))
     # Further cases are aimed at the pairs that are left. Each is only traced at first, and run if it meets one.
     scouts = itertools.islice(seeds, options.scouts)
     while unmet and (batch := list(itertools.islice(scouts, 30 * options.jobs))):
@@ -123,11 +135,15 @@ def main():
     parser.add_argument("--op", action="append", choices=list(cases.OPS), help="draw only this op")
     parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count()), help="how many processes to use")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
+    parser.add_argument("--record", help="a file that keeps the cases that pass, so that a later run goes on from them")
     options = parser.parse_args()
     os.environ.update(_ENVIRONMENT)
     if not options.names:
-        with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            return _run_many(options, pool)
+        with (
+            concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool,
+            shelve.open(options.record) if options.record else contextlib.nullcontext({}) as record,
+        ):
+            return _run_many(options, pool, record)
     failed = False
     try:
         named = list(map(cases.named, options.names))

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import sys
 import types
 from xml.etree import ElementTree
@@ -47,7 +48,7 @@ def test_rate_is_that_of_the_median_round():
 def race(monkeypatch):
     """Runs `mgpu bench matmul` against a recorder in which mgpu's side takes 1 ms a call and the peer's 3."""
 
-    def run(*flags, peer_kernel="nvjet_tst_128x256", ours=jnp.matmul):
+    def run(*flags, peer_kernel="nvjet_tst_128x256", ours=jnp.matmul, words=("matmul", "--shape", "8")):
         spans, workload = [], WORKLOADS["matmul"]
 
         def collect():
@@ -64,7 +65,7 @@ def race(monkeypatch):
         monkeypatch.setitem(WORKLOADS, "matmul", dataclasses.replace(workload, build=build))
         monkeypatch.setattr(devices, "gpu_in_use", lambda: types.SimpleNamespace(device_kind="<Fake> $GPU$"))
         monkeypatch.setattr(activity, "recording", lambda detach: contextlib.nullcontext(collect))
-        return cli.main(["bench", "matmul", "--rounds", "3", "--shape", "8", *map(str, flags)])
+        return cli.main(["bench", *map(str, (*words, *flags)), "--rounds", "3"])
 
     return run
 
@@ -82,6 +83,24 @@ def test_saved_results_give_the_same_table_and_plot(race, tmp_path, capsys):
     assert cli.main(["bench", "show", str(saved), "--plot", str(second)]) == 0
     assert capsys.readouterr().out == "mgpu bench matmul --transpose-b\n" + table
     assert first.read_bytes() == second.read_bytes() and ElementTree.parse(first).getroot().tag.endswith("svg")
+
+
+def test_the_workloads_of_a_file(race, tmp_path, capsys):
+    (file := tmp_path / "own.py").write_text(
+        "import dataclasses\n"
+        "from mgpu.tools import workloads\n"
+        "sizes = {'small': 8, 'large': 16}\n"
+        "matmul = workloads.WORKLOADS['matmul']\n"
+        "WORKLOADS = {name: dataclasses.replace(matmul, shapes=((n,) * 3,)) for name, n in sizes.items()}\n"
+    )
+    assert race(words=("file", file)) == 0
+    assert re.fullmatch(r"small\n.* 8x8x8 .* 3.000 .*large\n.* 16x16x16 .*", capsys.readouterr().out, re.DOTALL)
+    assert race("large", "--json", saved := tmp_path / "a.json", words=("file", file)) == 0
+    assert json.loads(saved.read_text())["workload"] == "large"
+    assert race("--json", saved, words=("file", file)) == 1 and "saves one workload" in capsys.readouterr().err
+    assert race("tiny", words=("file", file)) == 1 and "It has small and large" in capsys.readouterr().err
+    file.write_text("")
+    assert race(words=("file", file)) == 1 and "needs `WORKLOADS`" in capsys.readouterr().err
 
 
 def test_a_terminal_sees_progress(race, capsys, monkeypatch):
