@@ -193,6 +193,7 @@ TMA_STORE = _op(
 TMA_PREFETCH = _op("tma_prefetch", "map:map coordinates*:i32", mode="tile")
 BULK_LOAD = _op("bulk_load", "destination:address source:address barrier:address multicast?:i16", bytes=int)
 BULK_STORE = _op("bulk_store", "source:address destination:address", bytes=int)
+PREFETCH = _op("prefetch", "source:pointer")
 BULK_PREFETCH = _op("bulk_prefetch", "source:pointer", bytes=int)
 CP_ASYNC = _op("cp_async", "destination:address source:pointer source_bytes?:i32", bytes=(4, 8, 16))
 # `shape` is lanes by bits. `copies` is how many warps get each row.

@@ -130,6 +130,8 @@ class Schedule:
     persistent: bool | None = None
     raster: int | None = None
     multicast: str | None = None  # A dimension of the grid, or "" for none.
+    prefetch: bool | None = None
+    occupancy: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,6 +176,8 @@ class Program:
     tensor_maps: tuple[TensorMapSpec, ...] = ()
     # Registers for each thread at launch, when the body reallocates them.
     launch_registers: int | None = None
+    # How many blocks the registers must leave room for on a multiprocessor. Otherwise ptxas aims at the most.
+    occupancy: int | None = None
     has_tile_ops: bool = False
     # Until the schedule pass, a `mgpu.tile.kernel` says what a block computes, and not which of its threads do.
     schedule: Schedule | None = None

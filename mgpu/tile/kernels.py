@@ -23,9 +23,9 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "loads": ("tma", "cp.async", "direct"),
     "stores": ("tma", "direct"),
     "multicast": ("x", "y", "z", False),
-    **dict.fromkeys(("specialize", "overlap", "persistent"), (True, False)),
+    **dict.fromkeys(("specialize", "overlap", "persistent", "prefetch"), (True, False)),
 }
-_MOST = {"warpgroups": 8, "stages": 16, "raster": 2**30}
+_MOST = {"warpgroups": 8, "stages": 16, "raster": 2**30, "occupancy": 16}
 
 
 def kernel(
@@ -45,6 +45,8 @@ def kernel(
     persistent: bool | None = None,
     raster: int | None = None,
     multicast: Literal["x", "y", "z", False] | None = None,
+    prefetch: bool | None = None,
+    occupancy: int | None = None,
 ) -> Callable[..., Any]:
     """Returns the function that runs `body(*arguments, *outputs)` once for each point of `grid`.
 
@@ -67,9 +69,13 @@ def kernel(
         persistent: Whether a block stays on its multiprocessor and takes many points.
         raster: Blocks that run together lie in groups of this many along x.
         multicast: The dimension along which pairs of blocks share their loads, or False.
+        prefetch: Whether tiles that are loaded late, straight into registers, may first be fetched into the L2 cache.
+        occupancy: How many blocks the registers must leave room for on a multiprocessor.
     """
     pairs = "" if multicast is False else multicast
-    schedule = Schedule(warpgroups, unit, loads, stores, stages, specialize, overlap, persistent, raster, pairs)
+    schedule = Schedule(
+        warpgroups, unit, loads, stores, stages, specialize, overlap, persistent, raster, pairs, prefetch, occupancy
+    )
     with errors.user_errors():
         _check_keywords(vars(schedule) | {"multicast": multicast})
         make_spec = functools.partial(_Spec, body, _three_sizes(grid), name, schedule)

@@ -32,6 +32,8 @@ OVERRIDES = {
     "persistent": (True,),
     "raster": (1, 2),
     "multicast": ("x", "y"),
+    "prefetch": (False,),
+    "occupancy": (1, 2),
 }
 
 

@@ -146,6 +146,7 @@ def test_an_override_takes_effect_and_changes_no_result(overrides, said):
         ("sm_80", 256, {"stores": "tma"}, "sm_80 has no TMA"),
         ("sm_80", 256, {"specialize": True}, "A producer needs a TMA load"),
         ("sm_90a", 256, {"multicast": "y"}, "an even size of the grid"),
+        ("sm_90a", 256, {"occupancy": 2}, "room for 1 of these blocks"),
         ("sm_90a", 256, {"stages": 9}, "fewer stages"),
         ("sm_90a", 256, {"warpgroups": 1}, "do not fit the registers"),
     ],
@@ -192,6 +193,17 @@ def test_attention_takes_its_exponentials_while_a_product_runs():
     (compiled,) = mgpu.compile(example("attention"), *[bf16(1, 2048, 16, 128)] * 3, target="sm_90a")
     products, between, after = re.split(r"DEPBAR.*0x[01]", _main_loop(compiled.sass))
     assert products.count("HGMMA") == 16 and between.count("MUFU.EX2") >= 64 and "MUFU" not in after
+
+
+def test_tiles_that_are_loaded_after_a_reduction_are_prefetched():
+    angles = jax.ShapeDtypeStruct((64, 64), np.float32)
+    plain, bare = (
+        mgpu.compile(functools.partial(example("norm_rope"), **x), bf16(64, 32, 128), bf16(128), angles, angles)[0].ptx
+        for x in ({}, {"prefetch": False, "occupancy": 9})
+    )
+    # The weight is the same for every block, which leaves the cosines and the sines.
+    assert plain[: plain.index("shfl")].count("prefetch.global") == 2 and ".minnctapersm 4" in plain
+    assert "prefetch.global" not in bare and ".minnctapersm 9" in bare
 
 
 def test_the_pass_runs_on_parsed_text(monkeypatch):

@@ -86,7 +86,8 @@ def _attributes(program: Program) -> str:
     if program.launch_registers is not None:
         attributes["maxnreg"] = (program.launch_registers,)
     # ptxas does not know the shared memory. It would save registers for more blocks, by making loads wait their turn.
-    if program.launch_registers is not None or block_limits(program).get("shared memory") == 1:
-        attributes["minctasm"] = (1,)
+    is_alone = program.launch_registers is not None or block_limits(program).get("shared memory") == 1
+    if program.occupancy or is_alone:
+        attributes["minctasm"] = (program.occupancy or 1,)
     spelled = (f'"nvvm.{name}"="{",".join(map(str, values))}"' for name, values in attributes.items())
     return " ".join(["convergent nounwind", *spelled])

@@ -242,6 +242,7 @@ _SPELLINGS: dict[lane.Instruction, Spelling | str] = {
     lane.TMA_PREFETCH: lambda x: "cp.async.bulk.prefetch.{}.L2.global {};".format(*_box(x)),
     lane.BULK_LOAD: _bulk_load,
     lane.BULK_STORE: "cp.async.bulk.global.shared::cta.bulk_group [{destination}], [{source}], {bytes};",
+    lane.PREFETCH: "prefetch.global.L2 [{source}];",
     lane.BULK_PREFETCH: "cp.async.bulk.prefetch.L2.global [{source}], {bytes};",
     lane.CP_ASYNC: _cp_async,
     lane.TCGEN05_COPY: _tcgen05_copy,

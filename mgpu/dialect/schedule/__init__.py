@@ -6,8 +6,9 @@
     out[...] = f(acc)                       start TMA into it           wait for the one before, and free its slot
                                                                     store f(acc) through shared memory
 
-`plan` decides everything first, with `sharing`, `warpgroups`, `loads`, `block_order` and `overlap`. The pass then
-builds a new kernel, in which each role replays the ops that it needs. Tiles stay tiles, for inference to lay out.
+`plan` decides everything first, with `sharing`, `warpgroups`, `loads`, `prefetch`, `block_order` and `overlap`. The
+pass then builds a new kernel, in which each role replays the ops that it needs. Tiles stay tiles, for inference
+to lay out.
 """
 
 import dataclasses
@@ -24,6 +25,7 @@ from mgpu.dialect.schedule.consumer import Consumer, Resources
 from mgpu.dialect.schedule.overlap import Overlap, choose_overlaps
 from mgpu.dialect.schedule.parts import Team
 from mgpu.dialect.schedule.plan import STORE_BUFFERS, Plan, make_plan
+from mgpu.dialect.schedule.prefetch import Prefetcher
 from mgpu.dialect.schedule.products import MOST_RUNNING, TensorMemory
 from mgpu.ir import errors
 from mgpu.ir.bindings import Operation, Value
@@ -69,6 +71,7 @@ def schedule(program: Program) -> Program:
         return dataclasses.replace(
             built,
             consumers=plan.consumers,
+            occupancy=plan.occupancy,
             notes=(*program.notes, *remarks.notes(plan, overlaps)),
             **{
                 name: getattr(program, name)
@@ -134,4 +137,6 @@ class _Kernel:
             TensorMemory(scratch["accumulators"], scratch["products"], warpgroup) if scratch["accumulators"] else None,
         )
         with plan.order.each_item() as coordinates:
+            threads = plan.consumers * WARPGROUP_SIZE
+            Prefetcher(plan.body, plan.prefetched, threads, arrays, coordinates).block(plan.body.block)
             Consumer(plan, self._overlaps, team, resources, arrays, coordinates).block(plan.body.block)

@@ -132,6 +132,12 @@ def _obstacle(body: Body, needed: Slice, load: Operation, staged: Collection[Val
     return ""
 
 
+def is_known_from_the_start(body: Body, load: Operation) -> bool:
+    """Returns whether a load's address takes only scalar arithmetic, on block indices and values read from inputs."""
+    needed = Slice(body).add([load])
+    return not any(len(op.regions) for op in needed.ops) and not _obstacle(body, needed, load, None)
+
+
 def _slot_for(body: Body, op: Operation, options: Schedule, buffers: Mapping[Value, Buffer], producer: bool) -> Slot:
     refusal = (
         'loads="cp.async" asks for that' if options.loads == "cp.async" else why_not_tma(body, op, buffers[op.result])

@@ -15,6 +15,7 @@ from mgpu.dialect.schedule.block_order import choose_block_order, is_shared_alon
 from mgpu.dialect.schedule.body import Body, ancestors, block_of, statement_in
 from mgpu.dialect.schedule.intervals import Intervals
 from mgpu.dialect.schedule.loads import Slot
+from mgpu.dialect.schedule.prefetch import choose_prefetches
 from mgpu.dialect.schedule.sharing import REDUCTION
 from mgpu.dialect.schedule.units import Buffer, DotShape, Split
 from mgpu.dialect.tiles import Use
@@ -109,6 +110,10 @@ class Plan:
             raise ValueError("A producer needs a TMA load whose address it can compute. Leave out `specialize`.")
         self.producer_registers, self.registers = warpgroups.register_limits(
             self.target, self.consumers, bool(self.produced)
+        )
+        self.prefetched = [] if options.prefetch is False else choose_prefetches(body, self.why_direct)
+        self.occupancy = warpgroups.choose_occupancy(
+            self.sharing, options, staged, bool(self.prefetched), bool(self.produced)
         )
         self.order = choose_block_order(body, options, self.produced, self.consumers)
         self.products = self._choose_products()

@@ -25,6 +25,8 @@ def _about_kernel(plan: Plan) -> Iterator[str]:
     yield f"specialize={bool(plan.produced)}: " + (
         "one more warpgroup starts loads" if plan.produced else "no producer"
     )
+    if plan.occupancy:
+        yield f"occupancy={plan.occupancy}: the registers leave room for that many blocks on a multiprocessor"
     if order.persistent:
         yield f"persistent=True: {order.launch_grid[0]} blocks take the points of the grid in turn"
     else:
@@ -45,6 +47,8 @@ def _about_ops(plan: Plan, overlaps: Mapping[Operation, Overlap | str]) -> Itera
     for op, why in plan.why_direct.items():
         if why:
             yield op, f"{describe(op.result)} is loaded straight into registers: {why}"
+            if op in plan.prefetched:
+                yield op, "it is fetched into the L2 cache when the block starts (prefetch=True)"
             continue
         slot = plan.slots[op]
         ring = plan.rings[slot]

@@ -23,6 +23,8 @@ _MOST_REGISTERS, _MOST_WARPGROUPS = 255, 8
 OTHER_REGISTERS = 32
 # Without products, a kernel hides the latency of memory with many threads, so each gets few elements.
 _STREAMING_REGISTERS = 64
+# A block that prefetches waits for memory only once. This many threads of such blocks keep it busy, and more slow it.
+_PREFETCHING_THREADS = 512
 # What `setmaxnreg` leaves the producer, by the number of consumers. One consumer has enough without it.
 _PRODUCER_REGISTERS = {2: 24, 3: 32, 4: 32}
 # More warpgroups must save this share of the work.
@@ -97,6 +99,25 @@ def choose_sharing(body: Body, options: Schedule, staged: Collection[Value], has
     # While one warpgroup waits for its product or works on the result, another has the tensor cores.
     is_asynchronous = any(DotShape.of(op).unit(target, options.unit) in ASYNCHRONOUS for op in body.dots)
     return next((x for x in best if x.warpgroups == 2 and is_asynchronous), best[0])
+
+
+def choose_occupancy(
+    sharing: Sharing, options: Schedule, staged: Collection[Value], prefetches: bool, has_producer: bool
+) -> int | None:
+    """Returns how many blocks the registers must leave room for, or None to leave that to ptxas."""
+    body, threads = sharing.body, (sharing.warpgroups + has_producer) * WARPGROUP_SIZE
+    needed = max((x.registers for x in pressures(sharing, staged)), default=0)
+    if options.occupancy is None:
+        streams = not (body.dots or staged or body.lane_level) and needed <= _STREAMING_REGISTERS
+        return max(1, _PREFETCHING_THREADS // threads) if streams and prefetches else None
+    reallocates = register_limits(body.program.target, sharing.warpgroups, has_producer)[0] is not None
+    room = min(body.program.target.resident_threads, REGISTER_FILE // (needed + OTHER_REGISTERS // 2)) // threads
+    if options.occupancy > (most := 1 if reallocates else max(1, room)):
+        raise ValueError(
+            f"A multiprocessor has room for {most} of these blocks of {threads} threads, and not for "
+            f"{options.occupancy}. Leave out `occupancy`."
+        )
+    return options.occupancy
 
 
 def describe(tile: Value) -> str:
