@@ -123,16 +123,16 @@ from mgpu.runtime.tuning import autotune
 
 # The kernel library imports this package as any user's code does, so it is loaded when it is first named.
 if TYPE_CHECKING:
-    from mgpu import ops
+    from mgpu import ops, pallas
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "ops":
-            return importlib.import_module("mgpu.ops")
+        if name in ("ops", "pallas"):
+            return importlib.import_module(f"mgpu.{name}")
         raise AttributeError(f"module 'mgpu' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), "ops"})
+        return sorted({*globals(), "ops", "pallas"})
 
 
 __all__ = [
@@ -280,6 +280,7 @@ __all__ = [
     "nanosleep",
     "next_power_of_two",
     "ops",
+    "pallas",
     "optimization_barrier",
     "partitioned",
     "prmt",

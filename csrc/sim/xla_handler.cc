@@ -50,23 +50,36 @@ void pass_arguments(Grid& grid, const call::Launch& launch, void* const* pointer
   }
 }
 
-// The checker gives its advice in PTX. Kernels that come through XLA were written in mgpu.
-void translate_advice(Report& report) {
-  constexpr std::pair<std::string_view, std::string_view> kNames[] = {
-      {"Put fence.proxy.async after the ordinary stores", "mgpu.commit_shared()"},
-      {"Put fence.proxy.async after the ordinary loads", "mgpu.commit_shared(), or ring.release() without after_wgmma"},
-      {"Put fence.proxy.async.global", "mgpu.commit_global()"},
-      {"Both need the scope .cluster", "leave `orders` at its default, in the arrival and in the wait"},
-      {"Put a barrier", "mgpu.warpgroup_barrier() or mgpu.block_barrier()"},
-      {"Put a warp barrier", "mgpu.warp_barrier()"},
-      {"Commit the wgmma", "mgpu.wgmma_commit() and mgpu.wgmma_wait()"},
-      {"wait for it with cp.async.bulk", "ctx.await_async_copy()"},
-      {"Wait on the copy's mbarrier", "barrier.wait()"},
-      {"Put griddepcontrol.wait", "mgpu.griddepcontrol_wait()"},
+// The checker gives its advice in PTX. Kernels that come through XLA were written in mgpu or in Pallas.
+void translate_advice(Report& report, bool is_pallas) {
+  constexpr std::string_view kNames[][3] = {
+      {"Put fence.proxy.async after the ordinary stores", "mgpu.commit_shared()", "plgpu.commit_smem()"},
+      {"Put fence.proxy.async after the ordinary loads", "mgpu.commit_shared(), or ring.release() without after_wgmma",
+       "plgpu.commit_smem()"},
+      {"Put fence.proxy.async.global", "mgpu.commit_global()", ""},
+      {"Both need the scope .cluster", "leave `orders` at its default, in the arrival and in the wait",
+       "a plgpu.ClusterBarrier"},
+      {"Put a barrier", "mgpu.warpgroup_barrier() or mgpu.block_barrier()",
+       "plgpu.barrier_arrive() and plgpu.barrier_wait()"},
+      {"Put a warp barrier", "mgpu.warp_barrier()", ""},
+      {"Commit the wgmma", "mgpu.wgmma_commit() and mgpu.wgmma_wait()",
+       "plgpu.wgmma_wait(), or a pipeline's delay_release"},
+      {"wait for it with cp.async.bulk", "ctx.await_async_copy()", "plgpu.wait_smem_to_gmem()"},
+      {"Wait on the copy's mbarrier", "barrier.wait()", "plgpu.barrier_wait()"},
+      {"Put griddepcontrol.wait", "mgpu.griddepcontrol_wait()", "plgpu.griddepcontrol_wait()"},
+      {"Put tcgen05.fence::before_thread_sync", "pass orders_tensor_core=True to both",
+       "give the plgpu.Barrier orders_tensor_core=True"},
+      {"tcgen05.wait::ld", "", "plgpu.wait_load_tmem()"},
+      {"tcgen05.wait::st", "", "plgpu.commit_tmem()"},
+      {"tcgen05.commit", "", "plgpu.tcgen05_commit_arrive() and plgpu.barrier_wait()"},
   };
-  for (Finding& finding : report.findings)
-    for (auto [advice, name] : kNames)
-      if (finding.message.rfind(advice) != std::string::npos) finding.message += cat(" (In mgpu: ", name, ".)");
+  for (Finding& finding : report.findings) {
+    std::string names;
+    for (auto& row : kNames)
+      if (std::string_view name = row[1 + is_pallas]; !name.empty() && finding.message.find(row[0]) != std::string::npos)
+        names += cat(" (In ", is_pallas ? "Pallas: " : "mgpu: ", name, ".)");
+    finding.message += names;
+  }
 }
 
 // Returns the error that the launch ends with, or nothing.
@@ -79,12 +92,12 @@ std::string run(const call::Call& decoded, void* const* buffers) {
   // The first line of the debug information has the kernel's resources and the GPU's size, and the rest its names.
   auto [resources, names] = split_first_line(decoded.debug_info);
   std::istringstream(std::string(resources)) >> shape.registers >> shape.tensor_columns >> shape.multiprocessors >>
-      shape.largest_cluster;
+      shape.largest_cluster >> shape.is_from_mosaic;
   Grid grid(*program, shape, policy.options);
   if (!resources.empty()) grid.names = std::make_shared<Names>(Names::parse(names));
   pass_arguments(grid, launch, buffers);
   run_interruptibly(grid);
-  translate_advice(grid.report);
+  translate_advice(grid.report, shape.is_from_mosaic);
   return policy.conclude(grid.report);
 }
 

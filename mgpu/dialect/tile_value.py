@@ -12,7 +12,7 @@ from mgpu.lang.array import shaped
 from mgpu.lang.array.operators import Operator
 from mgpu.lang.array.shaped import Axes, Shaped
 from mgpu.lang.core.arithmetic import checked_rounding
-from mgpu.lang.core.scalars import Scalar, scalar_of, wrap
+from mgpu.lang.core.scalars import Scalar, defining_op, scalar_of, wrap
 from mgpu.lang.core.typed import Element, ElementType, Typed, typed_with
 from mgpu.lang.elementwise.narrow_floats import Rounding
 from mgpu.lang.elementwise.table import OPERATIONS
@@ -111,7 +111,12 @@ class Tile(_ShapedValue):
     def _reshaped(self, shape: Shape) -> Any:
         if not shape:
             return scalar_of(vector.extract(self, [], [0] * self.ndim), self._held)
-        return self if shape == self.shape else self.like(vector.shape_cast(_vector(shape, self._held), self))
+        # A tile that is reshaped and back again is itself, so a loaded one can still go straight to the tensor cores.
+        op = defining_op(self)
+        source = self.like(op.operands[0]) if op is not None and op.name == "vector.shape_cast" else self
+        if shape in (self.shape, source.shape):
+            return self if shape == self.shape else source
+        return self.like(vector.shape_cast(_vector(shape, self._held), source))
 
     def _slice(self, entries: Sequence[int | slice], shape: Shape) -> Any:
         starts = [entry.start if isinstance(entry, slice) else entry for entry in entries]

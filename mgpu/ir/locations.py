@@ -24,6 +24,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = _PACKAGE + "ops" + os.sep
 # So are those of the litmus tests.
 _LITMUS = os.path.join(_PACKAGE, "tools", "litmus", "")
+# And those of the Pallas kernels that JAX ships.
+_REPORTED = (_LIBRARY, _LITMUS, os.path.join(jax.__path__[0], "experimental", "pallas", "ops", ""))
 _MACHINERY = (
     _PACKAGE,
     *(module.__path__[0] + os.sep for module in (jax, jaxlib, np, concurrent)),
@@ -39,7 +41,7 @@ def _prepare_mlir() -> None:
     """Makes the two changes to MLIR that recording lines needs, when the first body is traced."""
     for path in _MACHINERY:
         mlir_globals.register_traceback_file_exclusion(path)
-    for path in (_LIBRARY, _LITMUS):
+    for path in _REPORTED:
         mlir_globals.register_traceback_file_inclusion(path)
     create = ir.Module.create
 
@@ -94,7 +96,7 @@ def explicit_locations() -> Iterator[None]:
 
 def is_user_file(path: str) -> bool:
     """Returns whether a frame in this file counts as user code."""
-    return path.startswith((_LIBRARY, _LITMUS)) or not path.startswith(_MACHINERY)
+    return path.startswith(_REPORTED) or not path.startswith(_MACHINERY)
 
 
 def innermost_user_line(frames: Iterator[tuple[FrameType, int]]) -> SourceLine | None:

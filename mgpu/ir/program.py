@@ -185,6 +185,8 @@ class Program:
     consumers: int | None = None
     inference: Inference | None = None
     uses_pdl: bool = False
+    # JAX's Mosaic GPU built the module, as it does for a Pallas kernel.
+    is_from_mosaic: bool = False
     batch: Batch | None = None
     # It has a GridBarrier. Under `jax.vmap`, that spans the blocks of one element.
     is_cooperative: bool = False

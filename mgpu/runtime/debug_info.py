@@ -1,8 +1,10 @@
 """What the simulator is told of a kernel beside its PTX: the user's names for its memory, and its resources.
 
 The first line has a thread's registers and a block's columns of tensor memory, or 0 for unknown, and then the GPU's
-multiprocessors and largest cluster. The second says where the body is defined. Each further line is one `Region` of
-csrc/sim/exec/names.h. The text is never exported, so it can change with any release.
+multiprocessors and largest cluster, and whether Mosaic GPU built the kernel. The second says where the body is defined.
+Each further line is one `Region` of csrc/sim/exec/names.h.
+
+The text is never exported, so it can change with any release.
 """
 
 import collections
@@ -50,7 +52,7 @@ def encode_debug_info(program: Program, buffers: Sequence[Buffer], registers: in
     regions += [_barriers(_Space.NAMED_BARRIERS, piece, piece.size, 8) for piece in program.named_barriers]
     regions += [_Region(_Space.TENSOR, x.owner, x.start, (x.size,), 8) for x in program.tensor_memory_map]
     file, line = program.defined_at
-    size = f"{program.target.multiprocessors} {program.target.largest_cluster}"
+    size = f"{program.target.multiprocessors} {program.target.largest_cluster} {program.is_from_mosaic:d}"
     header = f"{registers or 0} {tensor_memory_columns(program)} {size}\n{line} {_printable(file)}\n"
     return (header + "".join(map(_Region.line, regions))).encode()
 

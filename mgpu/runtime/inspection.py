@@ -1,7 +1,7 @@
 """`compile` and `explain`: a look inside the kernels that a function calls, with nothing run."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,11 @@ from mgpu.compiler import dumps
 from mgpu.compiler.pipeline import CompiledKernel
 from mgpu.ir.program import Program
 from mgpu.runtime import devices
-from mgpu.runtime.primitive import kernel_p
+from mgpu.runtime.primitive import collecting, kernel_p
 from mgpu.runtime.traced import TracedKernel
+
+# Other libraries' primitives, whose kernels mgpu builds only when they are lowered. `mgpu.pallas.install` sets this.
+BUILT_WHEN_LOWERED: Collection[core.Primitive] = ()
 
 
 def compile(fn: Callable[..., Any], *args: object, target: str | None = None) -> tuple[CompiledKernel, ...]:
@@ -49,17 +52,25 @@ def traced_calls(fn: Callable[..., Any], args: Sequence[object], target: str | N
     """Returns the kernels that `fn(*args)` calls, traced but not compiled."""
     with contextlib.nullcontext() if target is None else devices.target(target):
         # A new function each time: JAX's cache of traces does not see MGPU_TARGET change.
-        return kernels_in(jax.make_jaxpr(lambda *arguments: fn(*arguments))(*args))
+        jaxpr = jax.make_jaxpr(lambda *arguments: fn(*arguments))(*args)
+        if not any(equation.primitive in BUILT_WHEN_LOWERED for equation in _equations(jaxpr)):
+            return kernels_in(jaxpr)
+        # Pallas asks the default device for its architecture.
+        with devices.target(devices.current_name()), jax.default_device("cpu"), collecting() as kernels:
+            jax.jit(lambda *arguments: fn(*arguments)).trace(*args).lower(lowering_platforms=("cpu",))
+        return iter(kernels)
 
 
 def kernels_in(node: Any) -> Iterator[TracedKernel]:
     """Yields the kernel of each call in a jaxpr, at any depth."""
+    return (equation.params["kernel"] for equation in _equations(node) if equation.primitive is kernel_p)
+
+
+def _equations(node: Any) -> Iterator[core.JaxprEqn]:
     if isinstance(node, (tuple, list)):
         for item in node:
-            yield from kernels_in(item)
+            yield from _equations(item)
     elif isinstance(node, (core.Jaxpr, core.ClosedJaxpr)):
         for equation in node.eqns:
-            if equation.primitive is kernel_p:
-                yield equation.params["kernel"]
-            else:
-                yield from kernels_in(list(equation.params.values()))
+            yield equation
+            yield from _equations(list(equation.params.values()))

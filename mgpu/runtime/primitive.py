@@ -1,8 +1,10 @@
 """The JAX primitive that launches a kernel, and its rules."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -63,6 +65,19 @@ def _on_every_device(count: int, ctx: mlir.LoweringRuleContext, operands: Sequen
     return mlir.lower_fun(whole)(ctx, *operands)
 
 
+_collected = contextvars.ContextVar[list[TracedKernel] | None]("collected", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[TracedKernel]]:
+    """Yields the list of the kernels that are lowered inside. They are not compiled, so that code cannot be run."""
+    token = _collected.set(kernels := list[TracedKernel]())
+    try:
+        yield kernels
+    finally:
+        _collected.reset(token)
+
+
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Value, kernel: TracedKernel) -> Any:
     if not kernel.has_outputs and (count := getattr(ctx.module_context.axis_context, "num_devices", 1)) > 1:
         return _on_every_device(count, ctx, operands, kernel)
@@ -77,7 +92,9 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Value, kerne
     ctx = ctx.replace(avals_out=[*ctx.avals_out, *hidden])
     for_export = ctx.module_context.lowering_parameters.for_export
     gpu = None if platform == "cpu" or for_export else devices.gpu_in_use()
-    attributes = kernel.call_attributes(platform, gpu, for_export)
+    if (collected := _collected.get()) is not None:
+        collected.append(kernel)
+    attributes = kernel.call_attributes(platform, gpu, for_export) if collected is None else {}
     return custom_call(ctx, *operands, **attributes)[: len(kernel.results)]
 
 

@@ -54,7 +54,7 @@ def apply(fn: Callable[..., Any], *args: object) -> Any:
     with jax.enable_x64(True) if any(x.dtype.itemsize == 8 for x in operands) else contextlib.nullcontext():
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
         closed, out = jax.make_jaxpr(traced, return_shape=True)(*shapes)
-    interpreter = _Interpreter([x for x in operands if isinstance(x, FragmentedArray)])
+    interpreter = Interpreter([x for x in operands if isinstance(x, FragmentedArray)])
     results = zip(interpreter.run(closed, operands), closed.out_avals, strict=True)
     return jax.tree.unflatten(jax.tree.structure(out), [interpreter.whole(x, aval.shape) for x, aval in results])
 
@@ -108,7 +108,7 @@ def _constant(value: object, aval: jax.core.AbstractValue) -> Scalar:
     )
 
 
-class _Interpreter:
+class Interpreter:
     """Makes FragmentedArrays if it was given some, in their layouts, and otherwise tiles."""
 
     def __init__(self, arrays: Sequence[FragmentedArray]) -> None:
@@ -123,21 +123,35 @@ class _Interpreter:
         """Returns a jaxpr's results. `line`, if given, is blamed for all that it does."""
         jaxpr = closed.jaxpr
         known = {var: _constant(x, var.aval) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
-        values: dict[core.Var, Operand] = {**known, **dict(zip(jaxpr.invars, operands, strict=True))}
+        return self.run_equations(jaxpr, {**known, **dict(zip(jaxpr.invars, operands, strict=True))}, line)
+
+    def run_equations(
+        self, jaxpr: core.Jaxpr, values: dict[core.Var, Operand], line: SourceLine | None = None
+    ) -> list[Operand]:
+        """Returns a jaxpr's results, given the values of its constants and arguments."""
 
         def read(atom: core.Var | core.Literal) -> Operand:
             return _constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             with at_line(blamed := line or line_of(eqn)):
-                inputs = [read(atom) for atom in eqn.invars]
-                if eqn.primitive.name in CALLS:
-                    inner = eqn.params[CALLS[eqn.primitive.name]]
-                    results = self.run(inner, inputs, line_inside(inner, blamed))
-                else:
-                    results = [self._equation(eqn, inputs)]
+                results = self.results(eqn, [read(atom) for atom in eqn.invars], blamed)
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def results(self, eqn: Any, operands: list[Operand], line: SourceLine | None) -> list[Operand]:
+        """Returns the results of one equation, which `line` is blamed for."""
+        if eqn.primitive.name not in CALLS:
+            return [self._equation(eqn, operands)]
+        inner = eqn.params[CALLS[eqn.primitive.name]]
+        return self.run(inner, operands, line_inside(inner, line))
+
+    def refused(self, primitive: str, reason: str | None = None) -> NotImplementedError:
+        """Returns the error for an equation that cannot run."""
+        reason = reason or "it is not a pointwise operation, a view or a reduction that mgpu knows"
+        return NotImplementedError(
+            f"mgpu.tile.apply cannot run JAX's `{primitive}`: {reason}. Compute it outside the function, and pass it in."
+        )
 
     def whole(self, x: Operand, shape: Shape) -> Operand:
         """Returns a value with all the elements that it stands for."""
@@ -163,10 +177,10 @@ class _Interpreter:
             axes = tuple(sorted(params["axes"]))
             return x if isinstance(x, Scalar) else x._reduce_axes(_REDUCTIONS[name], axes, False, None)
         if name not in primitives.POINTWISE:
-            raise _refused(name, "it is not a pointwise operation, a view or a reduction that mgpu knows")
+            raise self.refused(name)
         result = eqn.outvars[0].aval
         if reason := primitives.refusal(name, params, [x.dtype for x in operands], result.dtype):
-            raise _refused(name, reason)
+            raise self.refused(name, reason)
         shapes = [x.shape for x in operands]
         if self._makes_arrays and np.broadcast_shapes(*shapes) not in shapes:
             # Arrays broadcast into the layout of the largest operand, and here none has every dimension.
@@ -198,13 +212,7 @@ class _Interpreter:
         full: Any = self.whole(x, old)
         if name == "slice":
             if any(stride != 1 for stride in params["strides"] or ()):
-                raise _refused(name, "it has a step")
+                raise self.refused(name, "it has a step")
             return full[tuple(map(slice, params["start_indices"], params["limit_indices"]))]
         is_permuted = name == "reshape" and params["dimensions"] is not None
         return (full.transpose(params["dimensions"]) if is_permuted else full).reshape(new)
-
-
-def _refused(primitive: str, reason: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"mgpu.tile.apply cannot run JAX's `{primitive}`: {reason}. Compute it outside the function, and pass it in."
-    )

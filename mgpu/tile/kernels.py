@@ -78,7 +78,7 @@ def kernel(
     )
     with errors.user_errors():
         _check_keywords(vars(schedule) | {"multicast": multicast})
-        make_spec = functools.partial(_Spec, body, _three_sizes(grid), name, schedule)
+        make_spec = functools.partial(TileSpec, body, _three_sizes(grid), name, schedule)
         entry = make_spec(in_shape=(), out_shape=(), inout_shape=()).entry
         if not isinstance(inouts, int) or inouts < 0:
             raise ValueError(f"`inouts` counts the last arguments that the body may change, and is {inouts!r}.")
@@ -135,7 +135,7 @@ def _check_keywords(given: dict[str, Any]) -> None:
             raise ValueError(f"`{name}` is {', '.join(map(repr, _CHOICES[name]))} or None, and not {value!r}.")
 
 
-class _Spec(KernelSpec):
+class TileSpec(KernelSpec):
     """The body is traced as if one warpgroup ran it. It gets neither a context nor scratch."""
 
     def __init__(

@@ -52,7 +52,14 @@ void Decoder::decode() {
   if (operands_used_ < operand_count()) fail(cat("expected ", operands_used_, " operands, found ", operand_count()));
 }
 
-void Decoder::set_action(Action* action) { instruction.action.reset(action); }
+void Decoder::set_action(Action* action) {
+  instruction.action.reset(action);
+  if (!clock_) return;
+  run([clock = std::exchange(clock_, {}), inner = std::move(instruction.action)](Warp& warp, Mask lanes) {
+    for (int lane : Lanes{lanes}) warp.set(clock, lane, warp.now());
+    inner->run(warp, lanes);
+  });
+}
 
 bool Decoder::has(std::string_view qualifier) const { return std::ranges::count(qualifiers_, qualifier); }
 
@@ -178,6 +185,9 @@ Operand Decoder::source(const ptx::Term& term, Type type) {
     require(type != Type::b128, "a 128-bit operand must be a register");
     return constant(literal_bits(term, type), bits_of(type));
   }
+  // The ISA reads the clock only with `mov`, but Mosaic GPU's profiler stores it directly.
+  if (term.kind == TermKind::name && term.name == "%clock" && bits_of(type) == 32)
+    return clock_ = linker.special_register("%clock", [](const Warp&, int) { return u64{0}; }, 32);
   Operand reg = named_register(term, type);
   instruction.reads.push_back(reg.slot);
   return reg;

@@ -108,6 +108,7 @@ class Decoder {
   std::string_view name_;
   std::vector<std::string_view> qualifiers_;
   size_t operands_used_ = 0;
+  Operand clock_;  // Set if %clock is one of the sources.
 };
 
 // For `Opcode::accepts`.

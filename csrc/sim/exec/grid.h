@@ -31,6 +31,7 @@ struct Shape {
   // What else limits the blocks that run at once, or 0 if unknown: each thread's registers, each block's columns.
   u32 registers = 0, tensor_columns = 0;
   u32 multiprocessors = 0, largest_cluster = 0;  // Of the simulated GPU, or 0 for the flagship's.
+  bool is_from_mosaic = false;                   // JAX's Mosaic GPU built it, as it does for Pallas.
 
   u64 clusters() const { return grid.count() / cluster.count(); }
   Dim3 in_clusters(Dim3 blocks) const { return {blocks.x / cluster.x, blocks.y / cluster.y, blocks.z / cluster.z}; }

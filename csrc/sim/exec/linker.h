@@ -27,6 +27,7 @@ class Linker {
   const ptx::Function* find_function(std::string_view name) const;
   // The index of the function's routine, which is decoded in turn.
   u32 routine_index(const ptx::Function& function);
+  Operand special_register(std::string_view name, u64 (*value)(const Warp&, int), int bits);
 
  private:
   [[noreturn]] void fail(const std::string& message) const { malformed(line_, message); }
@@ -36,7 +37,6 @@ class Linker {
   const ptx::Variable* lookup(std::string_view name) const;
   Operand new_register(int bits);
   Operand register_of(const ptx::Variable& variable, u32 index);
-  Operand special_register(std::string_view name, u64 (*value)(const Warp&, int), int bits);
   Address place(const ptx::Variable& variable);
   u64 reserve(u32& used, const ptx::Variable& variable, u64 limit, std::string_view what) const;
   std::vector<u8> initial_bytes(const ptx::Variable& variable);

@@ -43,8 +43,8 @@ void report_unwritten_outputs(Grid& grid) {
   grid.report.findings.push_back(
       {Kind::uninitialized,
        cat(line.file, ":", line.line, ": ", message,
-           "On a GPU, that memory holds whatever was there before. Check the grid and the masks, or say that it is "
-           "meant with mgpu.allow_unwritten(ref)."),
+           "On a GPU, that memory holds whatever was there before. Check the grid and the masks",
+           grid.shape.is_from_mosaic ? "." : ", or say that it is meant with mgpu.allow_unwritten(ref)."),
        {line}});
 }
 

@@ -44,6 +44,12 @@ void require_tcgen05(Decoder& d) {
 
 u64 checked_matrix_descriptor(Warp& warp, u64 descriptor) {
   u64 mode = descriptor >> 61;
+  if (!bit_field(descriptor, 46, 3) && warp.cluster.grid.shape.is_from_mosaic) {
+    warp.note(Kind::invalid_operand, nullptr, [&] {
+      return cat(warp.opcode(), " has a matrix descriptor whose bit 46 is clear, and the ISA asks for it to be set.");
+    });
+    descriptor |= u64{1} << 46;
+  }
   const char* problem = bit_field(descriptor, 46, 3) != 1 ? "bits 46 to 48 must hold 1, unlike in wgmma's descriptors"
                         : mode > 1 && mode % 2            ? "its swizzling mode must be 0, 1, 2, 4 or 6"
                         : bit_field(descriptor, 52, 1)    ? "the simulator lacks absolute leading addresses (bit 52)"

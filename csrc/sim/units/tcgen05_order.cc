@@ -61,7 +61,7 @@ struct Hazard {
 constexpr std::string_view kUnfinished = "nothing says that it has finished. ";
 constexpr std::string_view kFenceAdvice =
     "the synchronization between them does not order tcgen05 work. Put tcgen05.fence::before_thread_sync before the "
-    "signal, and tcgen05.fence::after_thread_sync after the wait. In mgpu, pass orders_tensor_core=True to both.";
+    "signal, and tcgen05.fence::after_thread_sync after the wait.";
 
 const Knowledge& at_last_fence(Warp& warp, const Timeline& timeline) {
   return warp.attachments.get<WarpOrder>().at_last_fence.of(timeline.agent);
@@ -75,7 +75,9 @@ std::optional<Hazard> judge(Warp& warp, const Record& old, const TensorAccess& n
     if ((old.warp == &warp && !old.pipeline) || now.operation == TensorAccess::release ||
         at_last_fence(warp, *old.timeline)[kTensorFenced] >= old.tick)
       return std::nullopt;
-    if (!kernel_has_fences(warp)) return Hazard{Kind::missing_fence, kFenceAdvice, true};
+    // Mosaic GPU fences only at its mbarriers, and passes loads and stores that it has waited for through bar.sync.
+    if (!kernel_has_fences(warp) || (warp.cluster.grid.shape.is_from_mosaic && !old.pipeline))
+      return Hazard{Kind::missing_fence, kFenceAdvice, true};
   }
   bool issued = warp.clock.known_to_all(threads, old.warp->agent)[kDone] >= old.warp_tick;
   // CUTLASS omits the wait at the end of a kernel, where the loaded values have been used.

@@ -54,6 +54,12 @@ class Fragment {
   TensorAddress touch(Warp& warp, Mask lanes, TensorAccess access) const {
     TensorAddress at(warp_wide_value(warp, lanes, address_.base) + address_.offset);
     u32 own = warp.index % 4 * 32;
+    if (at.lane < 32 && own && warp.cluster.grid.shape.is_from_mosaic) {
+      warp.note(Kind::tmem_misuse, nullptr, [&] {
+        return cat(warp.opcode(), " leaves the warp's first lane out of its address, and the ISA asks for it there.");
+      });
+      at.lane += own;
+    }
     if (at.lane < own || at.lane + shape_.lanes > own + 32)
       warp.fault(Kind::tmem_misuse,
                  cat(warp.opcode(), " by ", warp.name(), " uses lanes ", at.lane, "..", at.lane + shape_.lanes - 1,

@@ -79,10 +79,11 @@ class BulkCopy {
     if (tensor_) decode_coordinates(d);
     else size_ = d.steering(next++, Type::u32);
     if (!tensor_ && op_ != Reduction::exchange) type_ = d.type();
-    if (signals_) barrier_ = d.address(next++, to);
+    paired_ = d.choice({"cta_group::1", "cta_group::2"}) == 1;
+    // A pair's barrier may be in the other block, wherever the data goes.
+    if (signals_) barrier_ = d.address(next++, paired_ ? Space::shared_cluster : to);
     if (mode_ == BoxMode::im2col && loads_) offsets_ = d.sources(next++, Type::u16, rank_ - 2);
     if (d.flag("multicast::cluster")) multicast_ = d.steering(next++, Type::u16);
-    paired_ = d.choice({"cta_group::1", "cta_group::2"}) == 1;
     d.ignore_cache_hints();
   }
 
@@ -114,6 +115,7 @@ class BulkCopy {
     u32 bytes = warp.get(size_, lane);
     if (bytes % 16)
       warp.fault(Kind::misaligned, cat(warp.opcode(), " copies ", bytes, " bytes, which is not a multiple of 16."));
+    if (!bytes) return {};  // Mosaic GPU clips a copy at the array's end, and may leave its address past that.
     return {.stretches = {{0, bytes, warp.resolve(far_, lane, bytes, 16, !loads_)}},
             .extent = bytes,
             .data_bytes = bytes,

@@ -17,6 +17,7 @@ from mgpu.compiler.translate import (  # noqa: F401
     math_ops,
     memory,
     memref_ops,
+    nvvm_memory_ops,
     nvvm_ops,
     print_ops,
     vector_ops,

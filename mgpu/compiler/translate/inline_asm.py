@@ -72,6 +72,14 @@ def _check_references(text: str, count: int) -> None:
             )
 
 
+@functools.cache
+def constraint_for(ty: str) -> str:
+    """A value travels in the smallest register that holds it, and a pointer to shared memory in 32 bits."""
+    if ty in ("float", "double"):
+        return ty[0]
+    return next(letter for letter in "bhrl" if total_bits(REGISTERS[letter]) >= total_bits(ty))
+
+
 def _check_fit(ty: str, register: str) -> None:
     if total_bits(ty) > total_bits(register):
         raise TypeError(
@@ -106,7 +114,7 @@ def from_register(b: Builder, x: Val, ty: str) -> Val:
 def _inline_asm(b: Builder, op: Operation, *operands: Val) -> Val | None:
     text, constraints = op.attributes["asm_string"].value, op.attributes["constraints"].value
     signature = _signature(text, constraints)
-    wanted = [result.type for result in op.results]
+    wanted = [result.type for result in op.results if str(result.type) != "!llvm.void"]  # Mosaic GPU gives such.
     is_struct = bool(wanted) and isinstance(wanted[0], llvm.StructType)
     fields = b.once(_fields, wanted[0]) if is_struct else wanted
     if (len(fields), len(operands)) != (len(signature.outputs), len(signature.inputs)):

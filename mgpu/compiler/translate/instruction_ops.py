@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 
 from mgpu.compiler.translate.builder import CONVERGENT, PURE, RULES, Builder, rule
-from mgpu.compiler.translate.inline_asm import REGISTERS, from_register, to_register
+from mgpu.compiler.translate.inline_asm import REGISTERS, constraint_for, from_register, to_register
 from mgpu.compiler.translate.llvm_types import Val, quoted, total_bits
 from mgpu.ir import instructions as lane
 from mgpu.ir import targets, types
@@ -268,14 +268,6 @@ _SPELLINGS: dict[lane.Instruction, Spelling | str] = {
 }
 
 
-@functools.cache
-def _constraint(ty: str) -> str:
-    """A value travels in the smallest register that holds it, and a pointer to shared memory in 32 bits."""
-    if ty in ("float", "double"):
-        return ty[0]
-    return next(letter for letter in "bhrl" if total_bits(REGISTERS[letter]) >= total_bits(ty))
-
-
 @functools.lru_cache(maxsize=4096)
 def _escaped(ptx: str) -> str:
     return quoted(ptx.encode())[1:-1]
@@ -297,15 +289,15 @@ def _spell(instruction: lane.Instruction, op: Operation, count: int) -> str:
 
 def _translate(instruction: lane.Instruction, b: Builder, op: Operation, *operands: Val) -> list[Val]:
     wanted = [b.type(result.type) for result in op.results]
-    outputs = [REGISTERS[_constraint(ty)] for ty in wanted]
-    constraints = [f"={_constraint(ty)}" for ty in wanted] + [_constraint(x.ty) for x in operands]
+    outputs = [REGISTERS[constraint_for(ty)] for ty in wanted]
+    constraints = [f"={constraint_for(ty)}" for ty in wanted] + [constraint_for(x.ty) for x in operands]
     if instruction is lane.WGMMA:  # It accumulates in place.
         constraints[len(wanted) : 2 * len(wanted)] = map(str, range(len(wanted)))
     if not instruction.pure:
         constraints.append("~{memory}")
     # A product is pure, but the lanes of a warp must run it together.
     effects = CONVERGENT if not instruction.pure else f"convergent {PURE}" if instruction is lane.MMA else PURE
-    inputs = [to_register(b, x, REGISTERS[_constraint(x.ty)]) for x in operands]
+    inputs = [to_register(b, x, REGISTERS[constraint_for(x.ty)]) for x in operands]
     for side in (outputs, [x.ty for x in inputs]):
         b.widest_instruction = max(b.widest_instruction, sum(total_bits(ty) // 32 for ty in side))
     packed = "{" + ", ".join(outputs) + "}" if len(outputs) > 1 else next(iter(outputs), "void")

@@ -4,11 +4,11 @@ from typing import Any
 
 from mgpu.compiler.translate import memory
 from mgpu.compiler.translate.builder import Builder, rule
-from mgpu.compiler.translate.llvm_types import Val, known_integer, total_bits
+from mgpu.compiler.translate.llvm_types import Val, known_integer, scalar_bits, total_bits
 from mgpu.compiler.translate.memory import Ref
 from mgpu.compiler.translate.memref_ops import stack_slot
 from mgpu.ir import instructions as lane
-from mgpu.ir.bindings import Operation, ir
+from mgpu.ir.bindings import Operation, Type, ir, llvm
 from mgpu.lang.core.preconditions import BOUNDS
 
 _DYNAMIC_INDEX = -(1 << 31)
@@ -31,6 +31,10 @@ def _conversion_cast(b: Builder, op: Operation, *operands: Any) -> Val | Ref | N
         return None
     if len(operands) == len(op.results) == 1:
         ty = op.result.type
+        if isinstance(operands[0], Ref) and isinstance(ty, llvm.StructType):
+            return _to_descriptor(b, operands[0], ty)
+        if isinstance(ty, ir.MemRefType) and isinstance(op.operands[0].type, llvm.StructType):
+            return _from_descriptor(b, operands[0], op)
         x = memory.first_element(b, operands[0]) if isinstance(operands[0], Ref) else operands[0]
         is_pointer = x.ty.startswith("ptr")
         if isinstance(ty, ir.MemRefType):
@@ -43,6 +47,36 @@ def _conversion_cast(b: Builder, op: Operation, *operands: Any) -> Val | Ref | N
     sources, results = (", ".join(str(value.type) for value in values) for values in (op.operands, op.results))
     raise TypeError(
         f"Cannot cast ({sources}) to ({results}). A cast turns a reference into a pointer or back, or keeps the width."
+    )
+
+
+# MLIR's descriptor of a reference is a struct: the allocated and the aligned pointer, an offset, sizes and strides.
+
+
+def _to_descriptor(b: Builder, ref: Ref, ty: Type) -> Val:
+    base, descriptor = b.cast("addrspacecast", ref.base, b.type(ty.body[0])), Val(b.type(ty), "undef")
+    extents = {"2": ref.offset} | {
+        f"{field}, {dim}": x for field, group in ((3, ref.sizes), (4, ref.strides)) for dim, x in enumerate(group)
+    }
+    for path, value in ({"0": base, "1": base} | {path: memory.as_value(b, x) for path, x in extents.items()}).items():
+        descriptor = b.emit(descriptor.ty, f"insertvalue {descriptor}, {value}, {path}")
+    return descriptor
+
+
+def _from_descriptor(b: Builder, descriptor: Val, op: Operation) -> Ref:
+    static = b.once(memory.RefType.of, op.result.type)
+    base = b.emit(b.type(op.operands[0].type.body[1]), f"extractvalue {descriptor}, 1")
+
+    def extent(known: int | None, path: str) -> memory.Extent:
+        width = f"i{scalar_bits(static.pointer)}"
+        return b.resize(b.emit("i64", f"extractvalue {descriptor}, {path}"), width) if known is None else known
+
+    sizes, strides = (
+        tuple(extent(x, f"{field}, {dim}") for dim, x in enumerate(group))
+        for field, group in ((3, static.sizes), (4, static.strides))
+    )
+    return Ref(
+        b.cast("addrspacecast", base, static.pointer), static.element, extent(static.offset, "2"), sizes, strides
     )
 
 

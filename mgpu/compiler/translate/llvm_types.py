@@ -10,7 +10,7 @@ import numpy as np
 from mgpu.ir import targets, types
 from mgpu.ir.bindings import Type, ir, llvm
 
-LOCAL_SPACE = 5
+LOCAL_SPACE, _TENSOR_MEMORY_SPACE = 5, 6
 FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
 _FLOATS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double"}
@@ -19,6 +19,7 @@ _POINTER_BITS = {
     types.GLOBAL_SPACE: 64,
     types.SHARED_SPACE: 32,
     LOCAL_SPACE: 32,
+    _TENSOR_MEMORY_SPACE: 32,
     types.CLUSTER_SPACE: 32,
 }
 _MAX_INTEGER_BITS = 1024
@@ -58,6 +59,8 @@ def spell(ty: Type) -> str:
         return f"<{fields}>" if ty.packed else fields
     if isinstance(ty, llvm.ArrayType):
         return f"[{ty.num_elements} x {spell(ty.element_type)}]"
+    if str(ty).startswith("!mosaic_gpu.barrier"):
+        return "i64"
     raise NotImplementedError(f"Kernels cannot hold a value of type {ty}. Use integers, floats, vectors or pointers.")
 
 

@@ -34,6 +34,8 @@ def _argument(b: Builder, op: Operation, position: int, x: Val, kind: str) -> Va
 @rule("gpu.printf")
 def _printf(b: Builder, op: Operation, *operands: Val) -> None:
     text = op.attributes["format"].value.replace("\0", "\\0")
+    if b.program.is_from_mosaic and not operands:  # Pallas leaves a percent sign as it is.
+        text = text.replace("%%", "%").replace("%", "%%")
     count = sum(match[0] != "%%" for match in _CONVERSION.finditer(text))
     if count != len(operands) or count > _MAX_ARGUMENTS:
         raise ValueError(
