@@ -7,6 +7,7 @@ add_library(mgpu_sim SHARED ${sim_sources} api.cc interrupt.cc policy.cc program
 # Registers are viewed at several widths, and a contracted multiply-add would round differently from the GPU.
 set(sim_options -fno-strict-aliasing -ffp-contract=off -fno-math-errno)
 target_compile_options(mgpu_sim PRIVATE -O2 ${sim_options})
+set_source_files_properties(units/tensor_core.cc PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(mgpu_sim PRIVATE base.h)
 target_link_libraries(mgpu_sim PRIVATE mgpu_call Threads::Threads)
 

@@ -52,14 +52,14 @@ class Checker final : public Observer {
   }
 
   void access(Warp& warp, Mask lanes, const Access& access, Place place, u64 bytes) override {
-    Memory& memory = *place.memory;
-    if (access.timeline) agents_.work(agents_.of(*access.timeline))->issuer = &warp;
-    if (memory.owner) {
-      if (!memory.shadow) memory.shadow = std::make_unique<PagedShadow>(memory.size);
-      if (access.timeline || memory.owner != &warp.block) note_guest(warp, lanes, access, *memory.owner);
-    }
-    if (grid_.options.starts_early && memory.space == Space::global) require_prerequisite(warp, lanes, memory);
-    if (memory.shadow) check_and_record(warp, agents_, lanes, access, place, bytes);
+    begin_access(warp, lanes, access, *place.memory);
+    if (place.memory->shadow) check_and_record(warp, agents_, lanes, access, place, bytes);
+  }
+
+  void sweep(Warp& warp, Mask lanes, const Access& access, Memory& shared, const Footprint& footprint) override {
+    if (footprint.pages.empty()) return;
+    begin_access(warp, lanes, access, shared);
+    check_and_record(warp, agents_, lanes, access, shared, footprint);
   }
 
   void request(Warp& warp, Mask lanes, const Place* places, u32 bytes) override {
@@ -138,6 +138,15 @@ class Checker final : public Observer {
   }
 
  private:
+  void begin_access(Warp& warp, Mask lanes, const Access& access, Memory& memory) {
+    if (access.timeline) agents_.work(agents_.of(*access.timeline))->issuer = &warp;
+    if (memory.owner) {
+      if (!memory.shadow) memory.shadow = std::make_unique<PagedShadow>(memory.size);
+      if (access.timeline || memory.owner != &warp.block) note_guest(warp, lanes, access, *memory.owner);
+    }
+    if (grid_.options.starts_early && memory.space == Space::global) require_prerequisite(warp, lanes, memory);
+  }
+
   // Nothing tells which buffers the previous kernel uses, so any may be one of them.
   void require_prerequisite(Warp& warp, Mask lanes, const Memory& memory) {
     const Timeline& previous = cluster_.attachments.get<Prerequisite>().timeline;

@@ -8,6 +8,7 @@ namespace {
 // Of the reads and atomics that other clusters made, a cell keeps a few. Where blocks cannot wait for each other, any
 // of them shows a race with a write. Elsewhere the rest are set aside.
 constexpr u32 kForeignRecords = 4;
+constexpr u16 kAllBytes = low_bits(kCellBytes);
 constexpr u8 kWholeCell = std::countr_zero(kCellBytes);
 
 Level zone_of(const Warp& warp, const Access& access, const Memory& memory) {
@@ -70,6 +71,30 @@ class Visit {
       if (is_kin(*old) && absorb(*old, fresh)) cell.erase(old);
       else ++old;
     cell.push(fresh);
+  }
+
+  // Does what `touch` would for each of some whole cells.
+  void sweep(PagedShadow::Page& page, u64 page_offset, u64 cells) {
+    bool overwrites = now_.kind == Access::write;
+    if (page.uses_cells) {
+      for (u64 left = cells; left; left &= left - 1)
+        touch(page, page.cells[std::countr_zero(left)], page_offset + std::countr_zero(left) * kCellBytes, kAllBytes);
+      if (!overwrites || ~cells) return;
+      for (Cell& cell : page.cells) cell.clear();
+      page.uses_cells = false;
+    }
+    now_.bytes = kAllBytes;
+    Record fresh = now_;
+    bool emptied = false;
+    for (Sweep& old : page.sweeps) {
+      u64 common = old.cells & cells;
+      if (!common) continue;
+      cell_offset_ = page_offset + std::countr_zero(common) * kCellBytes;
+      if (overwrites || !only_reads(old.record)) check(old.record, fresh);
+      if (overwrites || (is_kin(old.record) && !(old.record.lanes & ~now_.lanes))) emptied |= !(old.cells &= ~cells);
+    }
+    if (emptied) std::erase_if(page.sweeps, [](const Sweep& old) { return !old.cells; });
+    page.sweeps.push_back({now_, cells});
   }
 
  private:
@@ -244,6 +269,7 @@ void for_each_cell(Place place, u64 bytes, F f) {
     PagedShadow::Page& page = shadow.page_at(at);
     std::unique_lock lock(page.mutex, std::defer_lock);
     if (!place.memory->owner) lock.lock();
+    else if (!page.uses_cells) page.spread_sweeps();
     do {
       u64 count = std::min(end - at, kCellBytes - at % kCellBytes);
       f(page, page.cells[at / kCellBytes % PagedShadow::kPageCells], at, count, bool(lock));
@@ -261,6 +287,13 @@ void check_and_record(Warp& warp, Agents& agents, Mask lanes, const Access& acce
     // A cluster on another thread that finds this record compares values, so they must land under the same lock.
     if (locked && access.value) std::memcpy(place.memory->data + at, access.value + (at - place.offset), count);
   });
+}
+
+void check_and_record(Warp& warp, Agents& agents, Mask lanes, const Access& access, Memory& shared,
+                      const Footprint& footprint) {
+  Visit visit(warp, agents, lanes, access, {&shared, 0}, kCellBytes);
+  for (auto [offset, cells] : footprint.pages)
+    visit.sweep(static_cast<PagedShadow&>(*shared.shadow).page_at(offset), offset, cells);
 }
 
 std::optional<Record> find_writes(Place place, u64 bytes, u64& fingerprint) {

@@ -50,6 +50,8 @@ struct Conflict {
 
 // Checks an access against the records of the bytes that it touches, and records it.
 void check_and_record(Warp& warp, Agents& agents, Mask lanes, const Access& access, Place place, u64 bytes);
+void check_and_record(Warp& warp, Agents& agents, Mask lanes, const Access& access, Memory& shared,
+                      const Footprint& footprint);
 // Tells the kernel's writes to these bytes from earlier ones. Returns one of them, if there is any.
 std::optional<Record> find_writes(Place place, u64 bytes, u64& fingerprint);
 

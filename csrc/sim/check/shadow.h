@@ -5,7 +5,7 @@
 
 namespace sim {
 
-constexpr u64 kCellBytes = 16;
+constexpr u64 kCellBytes = Footprint::kCellBytes;
 
 // The accesses that one instruction made to one cell. The cell is cut into pieces of 2**shift bytes, and `lanes` are
 // those that would access piece 0: each further piece is accessed by the next lanes but `stride`. So one record
@@ -34,6 +34,7 @@ class Cell {
  public:
   Record* begin() { return more_ ? more_.get() : &first_; }
   Record* end() { return begin() + size_; }
+  void clear() { size_ = 0; }
   void erase(Record* record) { *record = begin()[--size_]; }
   void push(const Record& record) {
     if (size_ == capacity_) {
@@ -50,15 +51,30 @@ class Cell {
   std::unique_ptr<Record[]> more_;
 };
 
+// One record that stands for the same in each of some cells of a page.
+struct Sweep {
+  Record record;
+  u64 cells;
+};
+
 // Pages appear when first touched. Clusters on different threads share those of global memory, under their locks.
 class PagedShadow : public Shadow {
  public:
-  static constexpr u64 kPageCells = 64, kPageBytes = kPageCells * kCellBytes;
+  static constexpr u64 kPageBytes = Footprint::kPageBytes, kPageCells = kPageBytes / kCellBytes;
   struct Page {
     std::mutex mutex;
     std::array<Cell, kPageCells> cells;
+    // While only TMA and tensor cores use a page, it has these in place of records in its cells.
+    std::vector<Sweep> sweeps;
+    bool uses_cells = false;
     // The records that crowded cells have set aside, by the cell's offset. Most accesses need not look at them.
     std::unique_ptr<std::map<u64, std::vector<Record>>> retired;
+
+    void spread_sweeps() {
+      uses_cells = true;
+      for (const Sweep& sweep : std::exchange(sweeps, {}))
+        for (u64 left = sweep.cells; left; left &= left - 1) cells[std::countr_zero(left)].push(sweep.record);
+    }
   };
 
   explicit PagedShadow(u64 bytes) : pages_(bytes / kPageBytes + 1) {}

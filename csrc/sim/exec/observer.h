@@ -54,12 +54,26 @@ struct Access {
   Stripes stripes = {};
 };
 
+// Whole cells of shared memory, as TMA and the tensor cores use it: for each KiB, a bit for each 16 bytes.
+struct Footprint {
+  static constexpr u32 kCellBytes = 16, kPageBytes = 64 * kCellBytes;
+  std::vector<std::pair<u32, u64>> pages;
+
+  void add(u32 offset) {
+    u32 first = offset / kPageBytes * kPageBytes;
+    auto page = std::find_if(pages.rbegin(), pages.rend(), [&](auto& entry) { return entry.first == first; });
+    (page == pages.rend() ? pages.emplace_back(first, 0) : *page).second |= u64{1} << (offset - first) / kCellBytes;
+  }
+};
+
 class Observer {
  public:
   virtual ~Observer() = default;
 
   // The warp's current instruction touches memory on behalf of `lanes`. Called before the bytes change.
   virtual void access(Warp& warp, Mask lanes, const Access& access, Place place, u64 bytes) = 0;
+  // The same for a weak access through the async proxy, which is tracked a page at a time.
+  virtual void sweep(Warp& warp, Mask lanes, const Access& access, Memory& shared, const Footprint& footprint) = 0;
   // The addresses of one warp-wide request, for the counts of bank conflicts and coalescing.
   virtual void request(Warp& warp, Mask lanes, const Place* places, u32 bytes) = 0;
 

@@ -20,15 +20,17 @@ void ElementFormat::unpack(const u8* bytes, int chunks, float* out) const {
   }
 }
 
-SharedOperand::SharedOperand(Warp& warp, u64 descriptor, ElementFormat format, int first_row, int rows, bool mn_major,
-                             int depth_bytes)
-    : format(format), rows(rows), mn_major(mn_major) {
+namespace {
+
+std::vector<u32> find_chunks(Warp& warp, u64 descriptor, int per_chunk, int first_row, int rows, bool mn_major,
+                             int depth_bytes) {
   constexpr u32 kSpans[] = {16, 128, 64, 32};
   bool wide_atoms = descriptor >> 61 == 1 && warp.program.architecture >= 100;
   u32 start = bit_field(descriptor, 0, 14) << 4, leading = bit_field(descriptor, 16, 14) << 4;
   u32 stride = bit_field(descriptor, 32, 14) << 4, span = wide_atoms ? 128 : kSpans[descriptor >> 62];
   u32 phase = bit_field(descriptor, 49, 3) << 7, per_span = span / kChunkBytes, atom = wide_atoms ? 32 : 16;
-  int per_row = depth_bytes / kChunkBytes, per_chunk = format.per_chunk(), lines = wide_atoms ? 4 : 8;
+  int per_row = depth_bytes / kChunkBytes, lines = wide_atoms ? 4 : 8;
+  std::vector<u32> chunks;
   chunks.reserve(per_row * rows);
   auto add = [&](u32 offset) { chunks.push_back(swizzled(start + offset - phase, span, atom) + phase); };
   for (int row = first_row; !mn_major && row < first_row + rows; ++row)
@@ -42,20 +44,47 @@ SharedOperand::SharedOperand(Warp& warp, u64 descriptor, ElementFormat format, i
   for (u32 chunk : {least, most}) warp.resolve(Space::shared, chunk & low_bits(kRankShift), kChunkBytes, 1, false, 0);
   if (most >> kRankShift)
     warp.fault(Kind::invalid_operand, cat("the matrix descriptor ", Hex{descriptor}, " is not valid."));
+  return chunks;
+}
+
+struct KnownOperands {
+  std::map<std::tuple<u64, int, int, int, bool, int>, std::pair<std::vector<u32>, Footprint>> by_descriptor;
+};
+
+}  // namespace
+
+SharedOperand::SharedOperand(Warp& warp, u64 descriptor, ElementFormat format, int first_row, int rows, bool mn_major,
+                             int depth_bytes)
+    : format(format), rows(rows), mn_major(mn_major) {
+  std::tuple key{descriptor, format.per_chunk(), first_row, rows, mn_major, depth_bytes};
+  auto& [offsets, cells] = warp.cluster.attachments.get<KnownOperands>().by_descriptor[key];
+  if (offsets.empty()) {
+    offsets = std::apply([&](auto... parts) { return find_chunks(warp, parts...); }, key);
+    for (u32 offset : offsets) cells.add(offset);
+  }
+  chunks = offsets, footprint = &cells;
 }
 
 void SharedOperand::announce(Warp& warp, Mask lanes, const Access& access, Memory& shared) const {
-  for (size_t i = 0; warp.observer && i < chunks.size(); ++i)
-    warp.observe(lanes, access, {&shared, chunks[i]}, format.data_bytes());
+  if (!warp.observer || !footprint) return;
+  if (!format.padded_bits) return warp.observer->sweep(warp, lanes, access, shared, *footprint);
+  for (u32 chunk : chunks) warp.observe(lanes, access, {&shared, chunk}, format.data_bytes());
 }
 
 void SharedOperand::unpack(Memory& shared, float* out, const std::function<void(int)>& undefined) const {
   u8 bytes[256 * 64];  // The most rows, by the most bytes of k.
   int per_chunk = format.per_chunk(), data_bytes = format.data_bytes();
-  for (size_t i = 0; i < chunks.size(); ++i) {
+  const u8 *data = shared.data, *marks = shared.undefined.empty() ? nullptr : shared.undefined.data();
+  u8* next = bytes;
+  u64 any_undefined = 0;
+  for (u32 chunk : chunks) {
+    if (format.padded_bits) format.decompress(data + chunk, next);
+    else std::memcpy(next, data + chunk, kChunkBytes);
+    if (marks) any_undefined |= read_word(marks + chunk, 8) | read_word(marks + chunk + 8, 8);
+    next += kChunkBytes;
+  }
+  for (size_t i = 0; any_undefined && i < chunks.size(); ++i) {
     Place chunk{&shared, chunks[i]};
-    if (format.padded_bits) format.decompress(chunk.data(), bytes + i * kChunkBytes);
-    else std::memcpy(bytes + i * kChunkBytes, chunk.data(), kChunkBytes);
     if (!chunk.has_undefined(data_bytes)) continue;
     if (!mn_major) undefined(i / (chunks.size() / rows));
     for (int j = 0; mn_major && j < per_chunk; ++j)

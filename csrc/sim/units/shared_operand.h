@@ -31,7 +31,8 @@ struct SharedOperand {
   // Gives [row][k] if K-major, else [k][row]. Calls `undefined` for rows with undefined elements.
   void unpack(Memory& shared, float* out, const std::function<void(int)>& undefined) const;
 
-  std::vector<u32> chunks;
+  std::span<const u32> chunks;  // The cluster keeps these, and the footprint, for all that use the same descriptor.
+  const Footprint* footprint = nullptr;
   ElementFormat format;
   int rows = 0;
   bool mn_major = false;

@@ -2,10 +2,13 @@
 
 #include "sim/instructions/reals.h"
 
+// The loader picks the widest version that the CPU has. All of them round each product and each sum, in one order.
 #if defined(__x86_64__) && defined(__GLIBC__)
-#define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+#define WIDEST_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
+#define HAS_AVX512 __builtin_cpu_supports("avx512f")
 #else
 #define WIDEST_VECTORS
+#define HAS_AVX512 false
 #endif
 
 namespace sim {
@@ -28,10 +31,65 @@ int element_offset(int element, int rows) {
 }
 constexpr u32 lane_offset(u32 lane) { return lane % 4 * 2 * kTileRows + lane / 4; }
 
+template <int kWidth>
+struct Floats {
+  typedef float Vector __attribute__((vector_size(4 * kWidth), aligned(4)));
+};
+using Sixteen = Floats<16>::Vector;
+
+// Does `kColumns` columns, whose sums stay in vector registers.
+template <int kWidth, int kColumns>
+[[gnu::always_inline]] inline void multiply_columns(const float* a, const float* b, int depth, int n_stride,
+                                                    int k_stride, float* out, bool onto) {
+  using Vector = Floats<kWidth>::Vector;
+  constexpr int kParts = kTileRows / kWidth;
+  Vector sums[kColumns * kParts] = {};
+#pragma GCC unroll 8
+  for (int j = 0; j < kColumns * kParts; ++j)
+    if (onto) sums[j] = reinterpret_cast<Vector*>(out)[j];
+  for (int k = 0; k < depth; ++k) {
+    const Vector* column = reinterpret_cast<const Vector*>(a + k * kTileRows);
+#pragma GCC unroll 8
+    for (int j = 0; j < kColumns * kParts; ++j) sums[j] += column[j % kParts] * b[j / kParts * n_stride + k * k_stride];
+  }
+#pragma GCC unroll 8
+  for (int j = 0; j < kColumns * kParts; ++j) reinterpret_cast<Vector*>(out)[j] = sums[j];
+}
+
+// Four registers of an f32 accumulator hold 8 columns. The two that hold the even columns, or the odd ones, are a
+// matrix of 16 rows by 4, and its transpose is those columns. Dealing elements out by twos, twice, transposes it.
+template <bool kToColumns>
+[[gnu::always_inline]] inline void transpose_accumulator(float* words, float* sums, int columns) {
+  for (int group = 0; group < columns / 4; ++group) {
+    Sixteen* halves = reinterpret_cast<Sixteen*>(words + (group / 2 * 4 + group % 2) * kLanes);
+    Sixteen* lines = reinterpret_cast<Sixteen*>(sums) + group / 2 * 8 + group % 2;
+    Sixteen* rows[] = {halves, halves + 1, halves + 4, halves + 5};
+    Sixteen v[4];
+    for (int i = 0; i < 4; ++i) v[i] = kToColumns ? *rows[i] : lines[2 * i];
+    for (int round = 0; round < 2; ++round) {
+      Sixteen next[4];
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (kToColumns) {
+          Sixteen x = v[2 * i], y = v[2 * i + 1];
+          next[i] = __builtin_shufflevector(x, y, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+          next[i + 2] = __builtin_shufflevector(x, y, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+        } else {
+          Sixteen x = v[i], y = v[i + 2];
+          next[2 * i] = __builtin_shufflevector(x, y, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+          next[2 * i + 1] = __builtin_shufflevector(x, y, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+        }
+      }
+      for (int i = 0; i < 4; ++i) v[i] = next[i];
+    }
+    for (int i = 0; i < 4; ++i) (kToColumns ? lines[2 * i] : *rows[i]) = v[i];
+  }
+}
+
 }  // namespace
 
+WIDEST_VECTORS
 void unpack_elements(const u8* bytes, Type type, int count, float* out) {
-  auto each = [&](auto element, auto convert) {
+  auto each = [&](auto element, auto convert) __attribute__((always_inline)) {
     for (int i = 0; i < count; ++i)
       std::memcpy(&element, bytes + i * sizeof element, sizeof element), out[i] = convert(element);
   };
@@ -55,25 +113,11 @@ void unpack_elements(const u8* bytes, Type type, int count, float* out) {
 WIDEST_VECTORS
 void multiply_tile(const float* a, const float* b, int columns, int depth, int n_stride, int k_stride, float* out,
                    bool onto) {
-  typedef float Eight __attribute__((vector_size(32), aligned(4)));
-  for (int n = 0; n < columns; n += 4) {
-    Eight sums[4][2] = {};
-    Eight* results = reinterpret_cast<Eight*>(out + n * kTileRows);
-#pragma GCC unroll 8
-    for (int j = 0; j < 8; ++j)
-      if (onto) sums[j / 2][j % 2] = results[j];
-    for (int k = 0; k < depth; ++k) {
-      const Eight* column = reinterpret_cast<const Eight*>(a + k * kTileRows);
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) {
-        float factor = b[(n + j) * n_stride + k * k_stride];
-        sums[j][0] += column[0] * factor;
-        sums[j][1] += column[1] * factor;
-      }
-    }
-#pragma GCC unroll 8
-    for (int j = 0; j < 8; ++j) results[j] = sums[j / 2][j % 2];
-  }
+  int n = 0;
+  for (int wide = HAS_AVX512 ? columns / 8 * 8 : 0; n < wide; n += 8)
+    multiply_columns<16, 8>(a, b + n * n_stride, depth, n_stride, k_stride, out + n * kTileRows, onto);
+  for (; n < columns; n += 4)
+    multiply_columns<8, 4>(a, b + n * n_stride, depth, n_stride, k_stride, out + n * kTileRows, onto);
 }
 
 void unpack_a_fragment(const u32* words, int registers, Type type, float* a) {
@@ -87,8 +131,11 @@ void unpack_a_fragment(const u32* words, int registers, Type type, float* a) {
   }
 }
 
+WIDEST_VECTORS
 void begin_sums(const u32* words, int rows, int columns, Type type, float* sums) {
-  if (type != Type::f32 || rows != kTileRows) std::fill_n(sums, columns * kTileRows, 0);
+  if (type == Type::f32 && rows == kTileRows)
+    return transpose_accumulator<true>(reinterpret_cast<float*>(const_cast<u32*>(words)), sums, columns);
+  std::fill_n(sums, columns * kTileRows, 0);
   for (int element = 0; type == Type::f32 && element < rows * columns / kLanes; ++element) {
     float* first = sums + element_offset(element, rows);
     for (int lane = 0; lane < kLanes; ++lane)
@@ -96,7 +143,10 @@ void begin_sums(const u32* words, int rows, int columns, Type type, float* sums)
   }
 }
 
+WIDEST_VECTORS
 void finish_sums(const float* sums, int rows, int columns, Type type, bool saturate, u32* words) {
+  if (type == Type::f32 && rows == kTileRows)
+    return transpose_accumulator<false>(reinterpret_cast<float*>(words), const_cast<float*>(sums), columns);
   for (int element = 0; element < rows * columns / kLanes; ++element) {
     auto sum = [first = sums + element_offset(element, rows)](int lane) { return first[lane_offset(lane)]; };
     u32* word = words + (type == Type::f16 ? element / 2 : element) * kLanes;

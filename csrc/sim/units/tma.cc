@@ -43,17 +43,24 @@ struct Transfer {
   void announce(Warp& warp, int lane, Place base, const Access& local, const Access& far) const {
     if (!warp.observer) return;
     if (map.memory) warp.observer->use_map(warp, lane, map, local);
+    Footprint footprint;
     for (const Stretch& stretch : stretches) {
       if (stretch.far.memory) warp.observe(lane_bit(lane), far, stretch.far, stretch.bytes);
       if (!stretch.far.memory && local.kind == Access::read) continue;
-      for_parts(base, stretch, [&](Place place, u32, u32 bytes) { warp.observe(lane_bit(lane), local, place, bytes); });
+      for_parts(base, stretch, [&](Place place, u32, u32 bytes) {
+        if ((place.offset | bytes) % Footprint::kCellBytes) return warp.observe(lane_bit(lane), local, place, bytes);
+        for (u32 done = 0; done < bytes; done += Footprint::kCellBytes) footprint.add(place.offset + done);
+      });
     }
+    warp.observer->sweep(warp, lane_bit(lane), local, *base.memory, footprint);
   }
 
   void load(Place base) const {
     for (const Stretch& stretch : stretches)
       for_parts(base, stretch, [&](Place place, u32 done, u32 bytes) {
-        if (stretch.far.memory) copy_bytes(place, stretch.far + done, bytes);
+        // A swizzled copy goes 16 bytes at a time, and a size that the compiler knows makes that one instruction.
+        if (stretch.far.memory && bytes == 16) copy_bytes(place, stretch.far + done, 16);
+        else if (stretch.far.memory) copy_bytes(place, stretch.far + done, bytes);
         else place.set_undefined(bytes, false);
         for (u32 i = 0; !stretch.far.memory && i < bytes; ++i) place.data()[i] = fill >> (place.offset + i) % 8 * 8;
         for (u32 i = 0; stretch.far.memory && rounds_to_tf32 && i + 4 <= bytes; i += 4) {

@@ -18,6 +18,7 @@ struct Multiplication {
   RegistersInFlight::Result result;
   // Accumulator words that an earlier multiplication is yet to deliver.
   std::vector<std::pair<u32, RegistersInFlight::Promise>> chained;
+  const RegistersInFlight::Result* continues = nullptr;  // In place of those, if it is to deliver all, in order.
   SharedOperand a, b;
   std::array<u32, 4 * kLanes> a_words;
   UndefinedLines undefined;
@@ -26,10 +27,25 @@ struct Multiplication {
 struct Multiplications {
   GroupQueue queue{"Commit the wgmma and wait for it before the buffer is released or reused.", true};
   std::deque<Multiplication> pending;
-  std::vector<float> a, b, sums;
+  std::vector<RegistersInFlight::Result> spare;  // Finished ones, whose memory is used again.
   bool fenced = false;  // Since the last commit.
-  std::vector<u32> last_result;
+  std::map<u32, std::vector<u32>> last_results;  // By the first register of each accumulator.
   u32 last_issue_computed = 0;
+};
+
+// The four warps of a group multiply by the same B. This holds it for as long as shared memory cannot change.
+struct Workspace {
+  Workspace() {}  // The arrays need no zeros.
+  alignas(64) float a[kMaxDepth * kTileRows], b[kMaxColumns * kMaxDepth], sums[kMaxColumns * kTileRows];
+  const Footprint* b_source = nullptr;
+  Type b_type = Type::b8;
+  UndefinedLines b_undefined;
+
+  static Workspace& fresh() {
+    thread_local std::unique_ptr<Workspace> own = std::make_unique<Workspace>();
+    own->b_source = nullptr;
+    return *own;
+  }
 };
 
 class Wgmma {
@@ -68,6 +84,7 @@ class Wgmma {
                  cat("all 128 threads of a warpgroup must execute ", warp.opcode(), " together."));
     Multiplications& unit = warp.unit<Multiplications>();
     Multiplication& work = unit.pending.emplace_back();
+    if (!unit.spare.empty()) work.result = std::move(unit.spare.back()), unit.spare.pop_back();
     if (a_descriptor_)
       work.a = {warp, warp.get(a_descriptor_, 0), {a_type_}, int(warp.index % 4 * kTileRows), kTileRows, a_transposed_};
     work.b = {warp, warp.get(b_descriptor_, 0), {b_type_}, 0, columns_, b_transposed_};
@@ -79,22 +96,28 @@ class Wgmma {
     if (warp.observer) check_fence(warp, unit, work), work.issued = warp.clock.tick(), warp.clock.advance();
     unit.queue.push(warp, lanes, [&warp, &unit](Mask) {
       Multiplication& oldest = unit.pending.front();
-      oldest.instruction->compute(warp, unit, oldest);
+      oldest.instruction->compute(warp, unit, oldest, Workspace::fresh());
       warp.in_flight.deliver(warp, oldest.result);
-      unit.last_result = std::move(oldest.result.words);
+      if (warp.observer) unit.last_results[oldest.instruction->accumulator_[0].slot].swap(oldest.result.words);
+      oldest.result.computed = false, oldest.result.holders.clear(), oldest.result.inputs.clear();
+      unit.spare.push_back(std::move(oldest.result));
       unit.pending.pop_front();
     });
   }
 
   // Computes the result, and hands it to later multiplications that accumulate onto it.
-  void compute(Warp& warp, Multiplications& unit, Multiplication& work) const {
+  void compute(Warp& warp, Multiplications& unit, Multiplication& work, Workspace& workspace) const {
     if (std::exchange(work.result.computed, true)) return;
-    multiply(warp, unit, work);
+    multiply(warp, work, workspace);
     for (Multiplication& later : unit.pending) take_computed(later);
   }
 
  private:
   static void take_computed(Multiplication& work) {
+    if (work.continues && work.continues->computed) {
+      work.result.words = work.continues->words, work.result.undefined = work.continues->undefined;
+      work.continues = nullptr;
+    }
     std::erase_if(work.chained, [&](const auto& link) {
       auto [index, promise] = link;
       if (!promise.result->computed) return false;
@@ -105,8 +128,10 @@ class Wgmma {
   }
 
   void check_fence(Warp& warp, const Multiplications& unit, const Multiplication& work) const {
-    bool rewritten = warp.predicate(accumulates_) && unit.pending.size() == 1 && work.result.words != unit.last_result;
-    if (unit.fenced || !(work.tick == 1 || rewritten || !a_registers_.empty())) return;
+    if (unit.fenced) return;
+    bool rewritten = warp.predicate(accumulates_) && unit.pending.size() == 1 &&
+                     std::ranges::none_of(unit.last_results, [&](auto& last) { return last.second == work.result.words; });
+    if (!(work.tick == 1 || rewritten || !a_registers_.empty())) return;
     warp.hazard(Kind::missing_fence, nullptr, [&] {
       return cat(warp.opcode(),
                  " uses registers that other instructions have written, and no wgmma.fence comes before it.");
@@ -126,8 +151,18 @@ class Wgmma {
     }
     work.result.words.resize(accumulator_.size() * kLanes);
     work.result.undefined.resize(accumulator_.size());
-    if (!warp.predicate(accumulates_)) return;
-    for (u32 i = 0; i < accumulator_.size(); ++i) {
+    if (!warp.predicate(accumulates_)) {
+      std::ranges::fill(work.result.words, 0), std::ranges::fill(work.result.undefined, 0);
+      return;
+    }
+    const RegistersInFlight::Result* earlier = warp.in_flight.promise_in(accumulator_[0].slot).result;
+    bool continues = earlier && earlier->words.size() == work.result.words.size();
+    for (u32 i = 0; continues && i < accumulator_.size(); ++i) {
+      auto promise = warp.in_flight.promise_in(accumulator_[i].slot);
+      continues = promise.result == earlier && promise.index == i;
+    }
+    if (continues) work.continues = earlier;
+    for (u32 i = 0; !continues && i < accumulator_.size(); ++i) {
       if (auto promise = warp.in_flight.promise_in(accumulator_[i].slot); promise.result) {
         work.chained.emplace_back(i, promise);
       } else {
@@ -138,10 +173,8 @@ class Wgmma {
     take_computed(work);
   }
 
-  void multiply(Warp& warp, Multiplications& unit, Multiplication& work) const {
-    unit.a.resize(kMaxDepth * kTileRows), unit.b.resize(kMaxColumns * depth_),
-        unit.sums.resize(kMaxColumns * kTileRows);
-    float *a = unit.a.data(), *staging = unit.sums.data();
+  void multiply(Warp& warp, Multiplication& work, Workspace& space) const {
+    float *a = space.a, *staging = space.sums;
     if (a_descriptor_) {
       work.a.unpack(warp.block.shared, a_transposed_ ? a : staging, [&](int row) { work.undefined.rows |= 1 << row; });
       for (int row = 0; !a_transposed_ && row < kTileRows; ++row)
@@ -150,12 +183,17 @@ class Wgmma {
       unpack_a_fragment(work.a_words.data(), 4, a_type_, a);
     }
     for (int i = 0; negated_ && i < depth_ * kTileRows; ++i) a[i] = -a[i];
-    work.b.unpack(warp.block.shared, unit.b.data(), [&](int column) { work.undefined.add_column(column); });
-    begin_sums(work.result.words.data(), kTileRows, columns_, type_, unit.sums.data());
-    multiply_tile(a, unit.b.data(), columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1,
-                  unit.sums.data(), true);
-    finish_sums(unit.sums.data(), kTileRows, columns_, type_, saturate_, work.result.words.data());
-    for (size_t i = 0; i < accumulator_.size(); ++i)
+    if (space.b_source != work.b.footprint || space.b_type != b_type_) {
+      space.b_source = work.b.footprint, space.b_type = b_type_, space.b_undefined = {};
+      work.b.unpack(warp.block.shared, space.b, [&](int column) { space.b_undefined.add_column(column); });
+    }
+    work.undefined.columns = space.b_undefined.columns;
+    begin_sums(work.result.words.data(), kTileRows, columns_, type_, space.sums);
+    multiply_tile(a, space.b, columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1,
+                  space.sums, true);
+    finish_sums(space.sums, kTileRows, columns_, type_, saturate_, work.result.words.data());
+    bool any_undefined = work.undefined.rows || work.undefined.columns != UndefinedLines{}.columns;
+    for (size_t i = 0; any_undefined && i < accumulator_.size(); ++i)
       work.result.undefined[i] |= work.undefined.in_accumulator(i, kTileRows, type_);
   }
 
@@ -201,14 +239,18 @@ bool try_wait(Warp& warp, u64 pending) {
   if (!tick) return true;
   for (Warp* peer : warpgroup_of(warp))
     if (peer->unit<Multiplications>().queue.next_tick() <= tick) return false;
+  Workspace& workspace = Workspace::fresh();
+  for (size_t position = 0, due = 1; std::exchange(due, 0); ++position)
+    for (Warp* peer : warpgroup_of(warp)) {
+      Multiplications& unit = peer->unit<Multiplications>();
+      if (position >= unit.pending.size() || unit.pending[position].tick > tick) continue;
+      Multiplication& work = unit.pending[position];
+      work.instruction->compute(*peer, unit, work, workspace), ++due;
+      unit.last_issue_computed = std::max(unit.last_issue_computed, work.issued);
+    }
   Clock presumed;
   for (Warp* peer : warpgroup_of(warp)) {
     Multiplications& unit = peer->unit<Multiplications>();
-    for (Multiplication& work : unit.pending) {
-      if (work.tick > tick) break;
-      work.instruction->compute(*peer, unit, work);
-      unit.last_issue_computed = std::max(unit.last_issue_computed, work.issued);
-    }
     if (!warp.observer) continue;
     // CUTLASS lets one thread release a stage for its whole warpgroup, which the checker notes.
     presumed.learn(warp.observer->agent_of(unit.queue.timeline), kAllLanes, {{kPresumed}, tick});
