@@ -23,6 +23,12 @@ void decode_pack(Decoder& d, Type type) {
   std::vector<Operand> parts = d.sources(1, part, -1);
   d.instruction.flow = Flow::bits;
   d.run([=, bits = bits_of(part)](Warp& warp, Mask lanes) {
+    if (parts.size() == 2 && bits == 32 && out.bits == 64 && parts[0].bits == 32 && parts[1].bits == 32) {
+      const u32 *low = warp.words<u32>(parts[0]), *high = warp.words<u32>(parts[1]);
+      u64 packed[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) packed[lane] = low[lane] | u64{high[lane]} << 32;
+      return warp.write(out, lanes, packed);
+    }
     for (int lane : Lanes{lanes}) {
       u64 halves[2] = {};
       for (size_t i = 0; i < parts.size(); ++i)

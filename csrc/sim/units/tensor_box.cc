@@ -68,6 +68,7 @@ void plan_im2col(const TensorMap& map, std::span<const s64> start, std::span<con
 
 Box plan_box(const TensorMap& map, BoxMode mode, std::span<const s64> coordinates, std::span<const s64> offsets) {
   BoxPlanner planner(map, coordinates[0]);
+  planner.box.runs.reserve(map.rank > 1 ? map.box[1] : 1);
   if (mode == BoxMode::tile) plan_tile(map, coordinates, planner);
   else if (mode == BoxMode::im2col) plan_im2col(map, coordinates, offsets, planner);
   else

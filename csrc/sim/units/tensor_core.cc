@@ -2,8 +2,9 @@
 
 #include "sim/instructions/reals.h"
 
-// The loader picks the widest version that the CPU has. All of them round each product and each sum, in one order.
+// The loader picks the widest version that the CPU has. All of them give the same bits.
 #if defined(__x86_64__) && defined(__GLIBC__)
+#include <immintrin.h>
 #define WIDEST_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
 #define HAS_AVX512 __builtin_cpu_supports("avx512f")
 #else
@@ -55,6 +56,27 @@ template <int kWidth, int kColumns>
 #pragma GCC unroll 8
   for (int j = 0; j < kColumns * kParts; ++j) reinterpret_cast<Vector*>(out)[j] = sums[j];
 }
+
+// Exact products need no rounding of their own, so fused multiply-adds give the same sums. Returns the columns done.
+#if defined(__x86_64__) && defined(__GLIBC__)
+[[gnu::target("avx512f")]] int multiply_fused(const float* a, const float* b, int columns, int depth, int n_stride,
+                                              int k_stride, float* out) {
+  int n = 0;
+  for (; n + 8 <= columns; n += 8) {
+    __m512 sums[8];
+    for (int j = 0; j < 8; ++j) sums[j] = _mm512_loadu_ps(out + (n + j) * kTileRows);
+    for (int k = 0; k < depth; ++k) {
+      __m512 column = _mm512_loadu_ps(a + k * kTileRows);
+      const float* factors = b + n * n_stride + k * k_stride;
+      for (int j = 0; j < 8; ++j) sums[j] = _mm512_fmadd_ps(column, _mm512_set1_ps(factors[j * n_stride]), sums[j]);
+    }
+    for (int j = 0; j < 8; ++j) _mm512_storeu_ps(out + (n + j) * kTileRows, sums[j]);
+  }
+  return n;
+}
+#else
+int multiply_fused(const float*, const float*, int, int, int, int, float*) { return 0; }
+#endif
 
 // Four registers of an f32 accumulator hold 8 columns. The two that hold the even columns, or the odd ones, are a
 // matrix of 16 rows by 4, and its transpose is those columns. Dealing elements out by twos, twice, transposes it.
@@ -112,12 +134,23 @@ void unpack_elements(const u8* bytes, Type type, int count, float* out) {
 
 WIDEST_VECTORS
 void multiply_tile(const float* a, const float* b, int columns, int depth, int n_stride, int k_stride, float* out,
-                   bool onto) {
-  int n = 0;
+                   bool onto, bool moderate) {
+  int n = moderate && onto && HAS_AVX512 ? multiply_fused(a, b, columns, depth, n_stride, k_stride, out) : 0;
   for (int wide = HAS_AVX512 ? columns / 8 * 8 : 0; n < wide; n += 8)
     multiply_columns<16, 8>(a, b + n * n_stride, depth, n_stride, k_stride, out + n * kTileRows, onto);
   for (; n < columns; n += 4)
     multiply_columns<8, 4>(a, b + n * n_stride, depth, n_stride, k_stride, out + n * kTileRows, onto);
+}
+
+WIDEST_VECTORS
+bool are_moderate(const float* values, int count) {
+  constexpr u32 kLeast = std::bit_cast<u32>(0x1p-63f), kSpan = std::bit_cast<u32>(0x1p63f) - kLeast;
+  u32 outside = 0;
+  for (int i = 0; i < count; ++i) {
+    u32 magnitude = std::bit_cast<u32>(values[i]) & 0x7FFFFFFF;
+    outside |= (magnitude != 0) & (magnitude - kLeast >= kSpan);
+  }
+  return !outside;
 }
 
 void unpack_a_fragment(const u32* words, int registers, Type type, float* a) {

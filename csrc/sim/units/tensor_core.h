@@ -14,9 +14,11 @@ constexpr int kTileRows = 16;
 void unpack_elements(const u8* bytes, Type type, int count, float* out);
 
 // out[n][16] = the sum over k of a[k][16] * b[n * n_stride + k * k_stride]. `columns` is a multiple of 4.
-// With `onto`, the sums start from what `out` holds.
+// With `onto`, the sums start from what `out` holds. `moderate` says that both operands are, which is faster.
 void multiply_tile(const float* a, const float* b, int columns, int depth, int n_stride, int k_stride, float* out,
-                   bool onto);
+                   bool onto, bool moderate = false);
+// Whether each value is zero or lies from 2^-63 up to 2^63. No product of such overflows, or loses bits to underflow.
+bool are_moderate(const float* values, int count);
 
 // A warp's 16-row fragments, as mma.sync and wgmma lay them out. `words` is [register][lane].
 // Register r of A holds rows 8 * (r % 2) and on, and the (r / 2)th 16 bytes of k. `a` is [k][16].

@@ -55,12 +55,29 @@ struct Transfer {
     warp.observer->sweep(warp, lane_bit(lane), local, *base.memory, footprint);
   }
 
+  // Nearly every stretch is whole pieces of 16 bytes, of an input. Each of those is one vector move.
+  bool load_whole_pieces(Place base, const Stretch& stretch) const {
+    u64 first = base.offset + stretch.local;
+    const Memory* source = stretch.far.memory;
+    if (!source || !source->undefined.empty() || rounds_to_tf32 || (first | stretch.bytes) % 16) return false;
+    u8 *to = base.memory->data, *marks = base.memory->undefined.empty() ? nullptr : base.memory->undefined.data();
+    const u8* from = stretch.far.data();
+    u64 swizzled_bits = swizzle > atom ? swizzle - atom : 0, shift = 7 - std::countr_zero(atom);
+    for (u64 at = first, end = first + stretch.bytes; at < end; at += 16, from += 16) {
+      u64 offset = at ^ (at >> shift & swizzled_bits);
+      std::memcpy(to + offset, from, 16);
+      if (marks) std::memset(marks + offset, 0, 16);
+    }
+    return true;
+  }
+
   void load(Place base) const {
     for (const Stretch& stretch : stretches)
+      if (stretch.far.memory) __builtin_prefetch(stretch.far.data()), __builtin_prefetch(stretch.far.data() + 64);
+    for (const Stretch& stretch : stretches) {
+      if (load_whole_pieces(base, stretch)) continue;
       for_parts(base, stretch, [&](Place place, u32 done, u32 bytes) {
-        // A swizzled copy goes 16 bytes at a time, and a size that the compiler knows makes that one instruction.
-        if (stretch.far.memory && bytes == 16) copy_bytes(place, stretch.far + done, 16);
-        else if (stretch.far.memory) copy_bytes(place, stretch.far + done, bytes);
+        if (stretch.far.memory) copy_bytes(place, stretch.far + done, bytes);
         else place.set_undefined(bytes, false);
         for (u32 i = 0; !stretch.far.memory && i < bytes; ++i) place.data()[i] = fill >> (place.offset + i) % 8 * 8;
         for (u32 i = 0; stretch.far.memory && rounds_to_tf32 && i + 4 <= bytes; i += 4) {
@@ -68,6 +85,7 @@ struct Transfer {
           word = real_bits(real_value(word, Type::f32), Type::tf32);
         }
       });
+    }
   }
 };
 
@@ -161,6 +179,7 @@ class BulkCopy {
                       map.nan_fill ? u64{0x7FF77FF77FF77FF7} : 0,
                       type == TensorType::kTfloat32 || type == TensorType::kTfloat32Ftz,
                       map_place};
+    transfer.stretches.reserve(box.runs.size());
     for (const BoxRun& run : box.runs)
       transfer.stretches.push_back(
           {run.offset, run.bytes,

@@ -12,13 +12,17 @@ constexpr int kMaxColumns = 256, kMaxDepth = 256;
 class Wgmma;
 
 struct Multiplication {
+  Multiplication() {}  // `a_words` needs no zeros.
   const Wgmma* instruction;
   u32 tick;
   u32 issued = 0;  // The warp's own tick at the time.
   RegistersInFlight::Result result;
   // Accumulator words that an earlier multiplication is yet to deliver.
   std::vector<std::pair<u32, RegistersInFlight::Promise>> chained;
-  const RegistersInFlight::Result* continues = nullptr;  // In place of those, if it is to deliver all, in order.
+  // Mostly it adds to the very registers that an earlier one is to deliver. Nothing else can then see that result, so
+  // it is passed on without a copy, and f32 sums stay in the order in which they are computed.
+  Multiplication* successor = nullptr;
+  bool starts_as_sums = false;
   SharedOperand a, b;
   std::array<u32, 4 * kLanes> a_words;
   UndefinedLines undefined;
@@ -40,6 +44,7 @@ struct Workspace {
   const Footprint* b_source = nullptr;
   Type b_type = Type::b8;
   UndefinedLines b_undefined;
+  bool b_is_moderate = false;
 
   static Workspace& fresh() {
     thread_local std::unique_ptr<Workspace> own = std::make_unique<Workspace>();
@@ -90,7 +95,7 @@ class Wgmma {
     work.b = {warp, warp.get(b_descriptor_, 0), {b_type_}, 0, columns_, b_transposed_};
     Access access{Access::read, Scope::none, Proxy::async, &unit.queue.timeline, unit.queue.next_tick()};
     for (const SharedOperand* operand : {&work.a, &work.b}) operand->announce(warp, lanes, access, warp.block.shared);
-    capture_registers(warp, work);
+    capture_registers(warp, unit, work);
     warp.in_flight.promise(warp, work.result, accumulator_, a_registers_);
     work.instruction = this, work.tick = access.tick;
     if (warp.observer) check_fence(warp, unit, work), work.issued = warp.clock.tick(), warp.clock.advance();
@@ -98,7 +103,8 @@ class Wgmma {
       Multiplication& oldest = unit.pending.front();
       oldest.instruction->compute(warp, unit, oldest, Workspace::fresh());
       warp.in_flight.deliver(warp, oldest.result);
-      if (warp.observer) unit.last_results[oldest.instruction->accumulator_[0].slot].swap(oldest.result.words);
+      if (warp.observer && !oldest.successor)
+        unit.last_results[oldest.instruction->accumulator_[0].slot].swap(oldest.result.words);
       oldest.result.computed = false, oldest.result.holders.clear(), oldest.result.inputs.clear();
       unit.spare.push_back(std::move(oldest.result));
       unit.pending.pop_front();
@@ -109,15 +115,15 @@ class Wgmma {
   void compute(Warp& warp, Multiplications& unit, Multiplication& work, Workspace& workspace) const {
     if (std::exchange(work.result.computed, true)) return;
     multiply(warp, work, workspace);
+    if (work.successor) {
+      work.successor->result.words.swap(work.result.words);
+      work.successor->result.undefined.swap(work.result.undefined);
+    }
     for (Multiplication& later : unit.pending) take_computed(later);
   }
 
  private:
   static void take_computed(Multiplication& work) {
-    if (work.continues && work.continues->computed) {
-      work.result.words = work.continues->words, work.result.undefined = work.continues->undefined;
-      work.continues = nullptr;
-    }
     std::erase_if(work.chained, [&](const auto& link) {
       auto [index, promise] = link;
       if (!promise.result->computed) return false;
@@ -138,7 +144,7 @@ class Wgmma {
     });
   }
 
-  void capture_registers(Warp& warp, Multiplication& work) const {
+  void capture_registers(Warp& warp, Multiplications& unit, Multiplication& work) const {
     for (size_t i = 0; i < a_registers_.size(); ++i) {
       std::copy_n(warp.words<u32>(a_registers_[i]), kLanes, &work.a_words[i * kLanes]);
       work.undefined.add_a_register(i, warp.undefined.of(a_registers_[i]).touched());
@@ -155,14 +161,12 @@ class Wgmma {
       std::ranges::fill(work.result.words, 0), std::ranges::fill(work.result.undefined, 0);
       return;
     }
-    const RegistersInFlight::Result* earlier = warp.in_flight.promise_in(accumulator_[0].slot).result;
-    bool continues = earlier && earlier->words.size() == work.result.words.size();
-    for (u32 i = 0; continues && i < accumulator_.size(); ++i) {
-      auto promise = warp.in_flight.promise_in(accumulator_[i].slot);
-      continues = promise.result == earlier && promise.index == i;
+    if (Multiplication* earlier = predecessor(warp, unit)) {
+      earlier->successor = &work, earlier->result.holders.clear();
+      work.starts_as_sums = type_ == Type::f32;
+      return;
     }
-    if (continues) work.continues = earlier;
-    for (u32 i = 0; !continues && i < accumulator_.size(); ++i) {
+    for (u32 i = 0; i < accumulator_.size(); ++i) {
       if (auto promise = warp.in_flight.promise_in(accumulator_[i].slot); promise.result) {
         work.chained.emplace_back(i, promise);
       } else {
@@ -171,6 +175,20 @@ class Wgmma {
       }
     }
     take_computed(work);
+  }
+
+  Multiplication* predecessor(Warp& warp, Multiplications& unit) const {
+    RegistersInFlight::Result* result = warp.in_flight.promise_in(accumulator_[0].slot).result;
+    if (!result || result->computed || result->holders.size() != accumulator_.size()) return nullptr;
+    for (u32 i = 0; i < accumulator_.size(); ++i) {
+      auto promise = warp.in_flight.promise_in(accumulator_[i].slot);
+      if (promise.result != result || promise.index != i) return nullptr;
+    }
+    auto found = std::ranges::find(unit.pending, result, [](Multiplication& x) { return &x.result; });
+    if (found == unit.pending.end() || found->instruction->type_ != type_) return nullptr;
+    auto waits_for_it = [&](auto& link) { return link.second.result == result; };
+    auto is_chained = [&](Multiplication& x) { return std::ranges::any_of(x.chained, waits_for_it); };
+    return std::ranges::any_of(unit.pending, is_chained) ? nullptr : &*found;
   }
 
   void multiply(Warp& warp, Multiplication& work, Workspace& space) const {
@@ -186,12 +204,17 @@ class Wgmma {
     if (space.b_source != work.b.footprint || space.b_type != b_type_) {
       space.b_source = work.b.footprint, space.b_type = b_type_, space.b_undefined = {};
       work.b.unpack(warp.block.shared, space.b, [&](int column) { space.b_undefined.add_column(column); });
+      space.b_is_moderate = are_moderate(space.b, columns_ * depth_);
     }
     work.undefined.columns = space.b_undefined.columns;
-    begin_sums(work.result.words.data(), kTileRows, columns_, type_, space.sums);
-    multiply_tile(a, space.b, columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1,
-                  space.sums, true);
-    finish_sums(space.sums, kTileRows, columns_, type_, saturate_, work.result.words.data());
+    u32* words = work.result.words.data();
+    float *own = reinterpret_cast<float*>(words), *sums = work.starts_as_sums ? own : space.sums;
+    if (!work.starts_as_sums) begin_sums(words, kTileRows, columns_, type_, sums);
+    multiply_tile(a, space.b, columns_, depth_, b_transposed_ ? 1 : depth_, b_transposed_ ? columns_ : 1, sums, true,
+                  space.b_is_moderate && are_moderate(a, depth_ * kTileRows));
+    bool ends_as_sums = work.successor && work.successor->starts_as_sums;
+    if (ends_as_sums != work.starts_as_sums) std::copy_n(sums, columns_ * kTileRows, ends_as_sums ? own : space.sums);
+    if (!ends_as_sums) finish_sums(space.sums, kTileRows, columns_, type_, saturate_, words);
     bool any_undefined = work.undefined.rows || work.undefined.columns != UndefinedLines{}.columns;
     for (size_t i = 0; any_undefined && i < accumulator_.size(); ++i)
       work.result.undefined[i] |= work.undefined.in_accumulator(i, kTileRows, type_);
