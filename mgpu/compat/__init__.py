@@ -2,7 +2,7 @@
 
 import sys
 
-from mgpu import tcgen05
+from mgpu.compat import methods  # noqa: F401
 from mgpu.compat.modules import build_package
 
 _PACKAGE = "jax.experimental.mosaic.gpu"
@@ -17,7 +17,6 @@ def install() -> None:
     """
     import jax.experimental.mosaic
 
-    tcgen05.TMEMRef._debug_print = tcgen05.TMEMRef.debug_print  # type: ignore[attr-defined]
     for name in [name for name in sys.modules if name.startswith(_PACKAGE + ".")]:
         del sys.modules[name]
     sys.modules[_PACKAGE] = jax.experimental.mosaic.gpu = gpu  # type: ignore[attr-defined]

@@ -2,12 +2,16 @@
 
 import functools
 import importlib
+import os
 import types
 from collections.abc import Iterable
 from typing import Any
 
+import jax
+
 import mgpu
 from mgpu import layouts
+from mgpu.compat import helpers
 from mgpu.ir import bindings
 from mgpu.lang.copies.tma import options
 from mgpu.lang.memory import transforms
@@ -52,7 +56,7 @@ def _submodules(common: dict[str, Any]) -> dict[str, dict[str, Any]]:
         "launch_context": common
         | {"Rounding": transforms.Rounding, "_is_tma_reduction_op_supported": options.is_reduction_supported},
         "layouts": {name: getattr(mgpu.dialect, name) for name in ("to_layout_attr", "from_layout_attr")},
-        "dialect": _exported_by(mgpu.dialect),
+        "dialect": _exported_by(mgpu.dialect) | _defined_in(["compat.dialect"]),
         "profiler": _exported_by(mgpu.profiler),
         "tcgen05": _exported_by(mgpu.tcgen05),
     }
@@ -66,6 +70,10 @@ def _module(name: str, members: dict[str, Any]) -> types.ModuleType:
 
 def build_package(name: str) -> Any:
     """Returns a module like Mosaic GPU's top one. Its `SUBMODULES` lists the others."""
-    common = _defined_in(_LANE_LEVEL) | _exported_by(layouts) | _exported_by(mgpu)
+    common = _defined_in(_LANE_LEVEL) | _exported_by(layouts) | _exported_by(mgpu) | helpers.ALIASES
     submodules = {leaf: _module(f"{name}.{leaf}", members) for leaf, members in _submodules(common).items()}
-    return _module(name, common | submodules | {"__path__": [], "SUBMODULES": tuple(submodules.values())})
+    # In the package itself, `wgmma` and `mma` are the functions. The examples are the ones that JAX's sources have.
+    others = [_module(f"{name}.{leaf}", common) for leaf in ("wgmma", "mma")]
+    examples = [os.path.join(folder, "experimental", "mosaic", "gpu", "examples") for folder in jax.__path__]
+    others.append(_module(f"{name}.examples", {"__path__": examples}))
+    return _module(name, common | submodules | {"__path__": [], "SUBMODULES": (*submodules.values(), *others)})

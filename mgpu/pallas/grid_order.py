@@ -82,7 +82,7 @@ def _separated(accesses: Sequence[Access], dim: int, program_ids: Sequence[Value
         return set()
     reach, found = max(ends) - min(ends), set[int]()
     for factor, axis in sorted(
-        (abs(factor), axis) for axis, factor in enumerate(*factors) if factor and grid[axis] > 1
+        (abs(factor), axis) for axis, factor in enumerate(min(factors)) if factor and grid[axis] > 1
     ):
         found = found | {axis} if factor > reach else set()
         reach += factor * (grid[axis] - 1)

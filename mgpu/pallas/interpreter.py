@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -162,7 +163,7 @@ class KernelInterpreter(Interpreter):
         jaxpr = eqn.params["jaxpr"]
         if not all(jaxprs.is_used_whole(jaxpr, ref) for ref in jaxpr.invars):
             raise self.refused("run_scoped", "one of its Refs is indexed. Use `scratch_shapes` for that")
-        refs = [Held(c(0, ref.aval.dtype), ref.aval.shape) for ref in jaxpr.invars]
+        refs: list[Any] = [Held(c(0, ref.aval.dtype), ref.aval.shape) for ref in jaxpr.invars]
         return self.run_equations(jaxpr, dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *refs), strict=True)))
 
     # Control flow. A reference in registers goes through a loop or a branch as one more carry.
@@ -199,7 +200,7 @@ class KernelInterpreter(Interpreter):
             return control.if_else(index > number, lambda: first_of(number + 1), lambda: branch(number))
 
         known = constant_value(index)
-        return unpack(first_of(0) if known is None else branch(int(known)))  # type: ignore[no-any-return]
+        return unpack(first_of(0) if known is None else branch(int(known)))
 
     def _counted_loop(self, body: Any, constants: Sequence[Any], initial: Sequence[Any], count: Any) -> list[Any]:
         """A carry that counts is computed from the step's number, so that loads can run ahead of it."""
@@ -241,7 +242,7 @@ class KernelInterpreter(Interpreter):
             lambda carries: pack(self.run(body, [*for_body, *unpack(carries)])),
             pack(initial),
         )
-        return unpack(last)  # type: ignore[no-any-return]
+        return unpack(last)
 
     def _on_remat2(self, eqn: Any, *operands: Any) -> list[Any]:
         return self.run(eqn.params["jaxpr"], operands)
@@ -314,7 +315,7 @@ class KernelInterpreter(Interpreter):
 
     def _on_split(self, eqn: Any, *operands: Any) -> list[Any]:
         (x,), ends = self._whole_operands(eqn, operands), np.cumsum([0, *eqn.params["sizes"]]).tolist()
-        return [x[(*[slice(None)] * eqn.params["axis"], slice(*span))] for span in zip(ends, ends[1:], strict=False)]
+        return [x[(*[slice(None)] * eqn.params["axis"], slice(*span))] for span in itertools.pairwise(ends)]
 
     def _on_unstack(self, eqn: Any, *operands: Any) -> list[Any]:
         (x,) = self._whole_operands(eqn, operands)
@@ -326,7 +327,7 @@ class KernelInterpreter(Interpreter):
         (x,), operation = self._whole_operands(eqn, operands), _SCANS[eqn.primitive.name]
         if operation in ("max", "min") and x.dtype.kind == "u":
             raise self.refused(eqn.primitive.name, f"it is of {x.dtype}")
-        return x.like(tile_ops.SCAN(x, results=[x.type], operation=operation, axis=eqn.params["axis"]).result)  # type: ignore[no-any-return]
+        return x.like(tile_ops.SCAN(x, results=[x.type], operation=operation, axis=eqn.params["axis"]).result)
 
     def _on_argmax(self, eqn: Any, *operands: Any) -> Any:
         first = getattr(tile, eqn.primitive.name)(*self._whole_operands(eqn, operands), *eqn.params["axes"])
@@ -360,7 +361,7 @@ def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _trip_count(condition: Any, body: Any, constants: Sequence[Any], initial: Sequence[Any]) -> Any:
-    """Returns the steps of a `while` that counts up by ones to a fixed end, as a `fori_loop` does, and otherwise None."""
+    """Returns the steps of a `while` that counts up by ones to a fixed end, as a `fori_loop` does, or None."""
     jaxpr, counters = jaxprs.opened(condition), jaxprs.increments(body, len(initial))
     if (
         [eqn.primitive.name for eqn in jaxpr.eqns] != ["lt"]
@@ -375,7 +376,7 @@ def _trip_count(condition: Any, body: Any, constants: Sequence[Any], initial: Se
         return None
     if not isinstance(end, core.Literal) and steps.get(end) != 0:
         return None
-    stop = c(int(end.val), end.aval.dtype) if isinstance(end, core.Literal) else given[end]
+    stop = c(int(end.val), counter.aval.dtype) if isinstance(end, core.Literal) else given[end]
     return arithmetic.apply("max", stop, given[counter]) - given[counter]
 
 

@@ -6,6 +6,7 @@ such indices are slices, which can be copied whole, and most such masks are alwa
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
 
 from mgpu.dialect import tile_ops
 from mgpu.dialect.schedule.intervals import Interval, Intervals
@@ -20,6 +21,12 @@ _MAX_DEPTH = 24
 # For each signed comparison of x and y: the sign and the constant with which it means `sign * (x - y) + constant < 0`.
 _COMPARISONS = {"lt": (1, 0), "le": (1, -1), "gt": (-1, 0), "ge": (-1, -1)}
 
+Key = TypeVar("Key")
+
+
+def _sum(own: Mapping[Key, int], more: Mapping[Key, int], times: int) -> dict[Key, int]:
+    return {key: total for key in {**own, **more} if (total := own.get(key, 0) + times * more.get(key, 0))}
+
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
@@ -31,11 +38,8 @@ class Linear:
 
     def plus(self, other: "Linear", times: int = 1) -> "Linear":
         """Returns `self + times * other`."""
-        steps, factors = (
-            {key: total for key in {**own, **more} if (total := own.get(key, 0) + times * more.get(key, 0))}
-            for own, more in ((dict(self.steps), dict(other.steps)), (dict(self.factors), dict(other.factors)))
-        )
-        return Linear(self.constant + times * other.constant, steps, factors)  # type: ignore[arg-type]
+        steps, factors = _sum(self.steps, other.steps, times), _sum(self.factors, other.factors, times)
+        return Linear(self.constant + times * other.constant, steps, factors)
 
     def moved(self, dims: Mapping[int, int] | Sequence[int]) -> "Linear":
         """Gives each dimension a new number."""

@@ -95,58 +95,58 @@ class _Kernel:
     """What is decided for one call, and the body that follows from it."""
 
     def __init__(self, operands: Sequence[jax.Array], params: Mapping[str, Any], line: SourceLine) -> None:
-        self._jaxpr, self._mapping, self._options = params["jaxpr"], params["grid_mapping"], params["compiler_params"]
-        self._line, self._name = line, params["name"] or self._jaxpr.debug_info.func_name
-        if self._mapping.num_dynamic_grid_bounds:
+        self.jaxpr, self.mapping, self._options = params["jaxpr"], params["grid_mapping"], params["compiler_params"]
+        self.line, self._name = line, params["name"] or self.jaxpr.debug_info.func_name
+        if self.mapping.num_dynamic_grid_bounds:
             raise NotImplementedError(
                 "mgpu needs a portable kernel's grid when it compiles it. Launch the largest, and skip the rest with "
                 "pl.when."
             )
-        self._grid: tuple[int, ...] = tuple(map(int, self._mapping.grid))
-        mappings = [*[None] * self._mapping.num_index_operands, *self._mapping.block_mappings]
-        names = [*(self._jaxpr.debug_info.arg_names or ()), *[""] * len(self._jaxpr.invars)]
-        self._refs = [_Ref(x, None, mapping) for x, mapping in zip(self._jaxpr.invars, mappings, strict=False)]
-        self._outputs = self._refs[len(operands) :]
-        for ref, x, name in zip(self._refs, (*operands, *params["out_avals"]), names, strict=False):
+        self.grid: tuple[int, ...] = tuple(map(int, self.mapping.grid))
+        mappings = [*[None] * self.mapping.num_index_operands, *self.mapping.block_mappings]
+        names = [*(self.jaxpr.debug_info.arg_names or ()), *[""] * len(self.jaxpr.invars)]
+        self.refs = [_Ref(x, None, mapping) for x, mapping in zip(self.jaxpr.invars, mappings, strict=False)]
+        self._outputs = self.refs[len(operands) :]
+        for ref, x, name in zip(self.refs, (*operands, *params["out_avals"]), names, strict=False):
             is_output = ref in self._outputs
             is_written = any(eqn.primitive.name not in jaxprs.READS for eqn in self._accesses(ref))
             ref.array = _Array(
                 jax.ShapeDtypeStruct(x.shape, x.dtype), None if is_output else x, is_output or is_written, name
             )
-        aliases = [(self._refs[source], self._outputs[result]) for source, result in params["input_output_aliases"]]
+        aliases = [(self.refs[source], self._outputs[result]) for source, result in params["input_output_aliases"]]
         for source, result in aliases:
             assert source.array is not None and result.array is not None
             result.array.initial = source.array.initial
-        self._refs += [_Ref(x, None, is_scratch=True) for x in self._jaxpr.invars[len(mappings) :]]
-        self._ordered: list[int] = []
-        if 0 not in self._grid:
+        self.refs += [_Ref(x, None, is_scratch=True) for x in self.jaxpr.invars[len(mappings) :]]
+        self.ordered: list[int] = []
+        if 0 not in self.grid:
             self._decide(aliases)
 
     def _accesses(self, ref: _Ref) -> list[core.JaxprEqn]:
-        return list(jaxprs.accesses(self._jaxpr, ref.variable))
+        return list(jaxprs.accesses(self.jaxpr, ref.variable))
 
     def _decide(self, aliases: Sequence[tuple[_Ref, _Ref]]) -> None:
-        self._ordered = self._ordered_axes()
+        self.ordered = self._ordered_axes()
         for source, result in aliases:
             is_same = source.mapping is not None and _same_blocks(source.mapping, result.mapping)
-            if not self._accesses(source) or (is_same and not self._ordered and not source.array.is_written):  # type: ignore[union-attr]
+            if not self._accesses(source) or (is_same and not self.ordered and not source.array.is_written):  # type: ignore[union-attr]
                 source.array = result.array
-        for ref in self._refs:
-            stays = ref in self._outputs and not grid_order.axes_used(ref.mapping, len(self._grid)) & {*self._ordered}
-            if ref.is_scratch or (stays and self._ordered and self._accesses(ref)):
-                ref.is_held = jaxprs.is_used_whole(self._jaxpr, ref.variable)
+        for ref in self.refs:
+            stays = ref in self._outputs and not grid_order.axes_used(ref.mapping, len(self.grid)) & {*self.ordered}
+            if ref.is_scratch or (stays and self.ordered and self._accesses(ref)):
+                ref.is_held = jaxprs.is_used_whole(self.jaxpr, ref.variable)
             if ref.is_scratch and not ref.is_held:
-                shape = (*(self._grid[axis] for axis in self._parallel), *ref.variable.aval.shape)
+                shape = (*(self.grid[axis] for axis in self.parallel), *ref.variable.aval.shape)
                 ref.array = _Array(jax.ShapeDtypeStruct(shape, ref.variable.aval.dtype), None, True, "scratch")
 
     def _ordered_axes(self) -> list[int]:
         """Returns the axes whose points must run one after another."""
-        grid, written = self._grid, [ref for ref in self._refs if ref.array is not None and ref.array.is_written]
-        own = [axis for axis in range(len(grid)) if axis not in self._mapping.vmapped_dims]
+        grid, written = self.grid, [ref for ref in self.refs if ref.array is not None and ref.array.is_written]
+        own = [axis for axis in range(len(grid)) if axis not in self.mapping.vmapped_dims]
         declared = dict(zip(own, getattr(self._options, "dimension_semantics", None) or (), strict=False))
         doubtful = [axis for axis in range(len(grid)) if "parallel" not in str(declared.get(axis)).lower()]
         # Scratch may carry anything from one point to the next.
-        has_scratch = any(ref.is_scratch for ref in self._refs)
+        has_scratch = any(ref.is_scratch for ref in self.refs)
         ordered = {axis for axis in doubtful if has_scratch and axis in own and grid[axis] > 1}
         revisits = [
             (ref, axis)
@@ -165,16 +165,16 @@ class _Kernel:
         def judge(accesses: Sequence[Access], program_ids: Sequence[Value]) -> None:
             for ref, axis in revisits:
                 own = [x for x in accesses if self._arrays[x.view.number] is ref.array]
-                if grid_order.keeps_apart(own, program_ids, self._grid, axis):
+                if grid_order.keeps_apart(own, program_ids, self.grid, axis):
                     continue
-                is_mapped = ref.mapping is not None and axis in grid_order.axes_used(ref.mapping, len(self._grid))
+                is_mapped = ref.mapping is not None and axis in grid_order.axes_used(ref.mapping, len(self.grid))
                 is_steered = not is_mapped and all(grid_order.depends_on(x.view, program_ids[axis]) for x in own)
                 # Triton ran all points at once, so the author of such a kernel has kept them apart.
                 if not (is_steered and is_for_triton):
                     found.add(axis)
                 if is_steered and not is_for_triton:
                     errors.warn(
-                        f"{self._line}: axis {axis} of this kernel's grid runs in order, since its points may use the "
+                        f"{self.line}: axis {axis} of this kernel's grid runs in order, since its points may use the "
                         f"same elements of {ref.array.name or 'an output'}. If they never do, give that a BlockSpec, "  # type: ignore[union-attr]
                         "or pass compiler_params=mgpu.pallas.CompilerParams().",
                         PerformanceWarning,
@@ -186,32 +186,32 @@ class _Kernel:
     # The launch
 
     @property
-    def _parallel(self) -> list[int]:
+    def parallel(self) -> list[int]:
         """The axes whose points are blocks, fastest first. Neighbours in a launch should share the most input."""
 
         def shared_bytes(axis: int) -> int:
             blocks = (
                 ref
-                for ref in self._refs
-                if ref.mapping and axis not in grid_order.axes_used(ref.mapping, len(self._grid))
+                for ref in self.refs
+                if ref.mapping and axis not in grid_order.axes_used(ref.mapping, len(self.grid))
             )
             return sum(ref.variable.aval.size * ref.variable.aval.dtype.itemsize for ref in blocks)
 
-        axes = [axis for axis, size in enumerate(self._grid) if size > 1 and axis not in self._ordered]
-        return sorted(axes[::-1], key=shared_bytes, reverse=True)
+        axes = [axis for axis, size in enumerate(self.grid) if size > 1 and axis not in self.ordered]
+        return sorted(axes, key=lambda axis: (shared_bytes(axis), axis), reverse=True)
 
     @property
     def _groups(self) -> list[list[int]]:
         """The axes that each dimension of the launch stands for."""
-        axes = self._parallel
+        axes = self.parallel
         groups = [axes[:1], axes[1:2], axes[2:]]
-        fits = all(math.prod(self._grid[axis] for axis in group) <= _LARGEST_Y_OR_Z for group in groups[1:])
+        fits = all(math.prod(self.grid[axis] for axis in group) <= _LARGEST_Y_OR_Z for group in groups[1:])
         return groups if fits else [axes, [], []]
 
     @property
     def _arrays(self) -> list[_Array]:
         """The inputs, the in-outs and the outputs."""
-        arrays = dict.fromkeys(ref.array for ref in self._refs if ref.array is not None)
+        arrays = dict.fromkeys(ref.array for ref in self.refs if ref.array is not None)
         return sorted(arrays, key=lambda x: x.is_written + (x.initial is None))
 
     def _spec(self, judge: Callable[..., None] = lambda *_: None) -> TileSpec:
@@ -219,16 +219,16 @@ class _Kernel:
         for x in self._arrays:
             groups[x.is_written + (x.initial is None)].append(x)
         inputs, inouts, outputs = (tuple(x.type for x in group) for group in groups)
-        grid = [math.prod(self._grid[axis] for axis in group) for group in self._groups]
+        grid = [math.prod(self.grid[axis] for axis in group) for group in self._groups]
         body = functools.partial(self._body, grid, judge)
         spec = _Spec(body, grid, self._name, Schedule(), in_shape=inputs, out_shape=outputs, inout_shape=inouts)
-        spec.defined_at, spec.names = self._line, [x.name for x in self._arrays]
+        spec.defined_at, spec.names = self.line, [x.name for x in self._arrays]
         return spec
 
     def run(self) -> list[jax.Array]:
         """Launches the kernel, and returns the call's results."""
         arrays = self._arrays
-        if 0 in self._grid:
+        if 0 in self.grid:
             values = {
                 x: jax.numpy.zeros(x.type.shape, x.type.dtype) if x.initial is None else x.initial for x in arrays
             }
@@ -241,18 +241,18 @@ class _Kernel:
     # The body
 
     def _body(self, launch: Sequence[int], judge: Callable[..., None], *buffers: Ref) -> None:
-        with at_line(self._line):
-            ids = [c(0, np.int32) for _ in self._grid]
+        with at_line(self.line):
+            ids = [c(0, np.int32) for _ in self.grid]
             for dim, group in enumerate(self._groups):
                 rest = i32(block_idx(dim))
                 for axis in group:
-                    ids[axis], rest = rest % self._grid[axis] if axis != group[-1] else rest, rest // self._grid[axis]
+                    ids[axis], rest = rest % self.grid[axis] if axis != group[-1] else rest, rest // self.grid[axis]
             atoms, accesses = [Value(x) for x in ids], list[Access]()
-            analysis = Analysis(launch, [x for x, size in zip(atoms, self._grid, strict=True) if size > 1])
+            analysis = Analysis(launch, [x for x, size in zip(atoms, self.grid, strict=True) if size > 1])
             point = _Point(self, dict(zip(self._arrays, buffers, strict=True)), analysis, accesses)
             point.run(ids)
-            for ref in (ref for ref in self._refs if ref.is_scratch and ref.array is not None):
-                allow_unwritten(buffers[self._arrays.index(ref.array)])
+            for array in (ref.array for ref in self.refs if ref.is_scratch and ref.array is not None):
+                allow_unwritten(buffers[self._arrays.index(array)])
             judge(accesses, atoms)
 
 
@@ -265,33 +265,31 @@ class _Point:
         self._kernel, self._buffers, self._analysis, self._accesses = kernel, buffers, analysis, accesses
 
     def _interpreter(self, ids: Sequence[Scalar]) -> KernelInterpreter:
-        own = [axis for axis in range(len(ids)) if axis not in self._kernel._mapping.vmapped_dims]
+        own = [axis for axis in range(len(ids)) if axis not in self._kernel.mapping.vmapped_dims]
         return KernelInterpreter(
             [ids[axis] for axis in own],
-            [self._kernel._grid[axis] for axis in own],
+            [self._kernel.grid[axis] for axis in own],
             lambda view, atomic: self._accesses.append(Access(view, atomic)),
         )
 
     def run(self, ids: Sequence[Scalar]) -> None:
         kernel = self._kernel
-        outputs = {ref: self._view(ref, ids) for ref in kernel._refs if ref.is_held and not ref.is_scratch}
-        held = {
-            ref: Held(c(0, ref.variable.aval.dtype), ref.variable.aval.shape) for ref in kernel._refs if ref.is_held
-        }
+        outputs = {ref: self._view(ref, ids) for ref in kernel.refs if ref.is_held and not ref.is_scratch}
+        held = {ref: Held(c(0, ref.variable.aval.dtype), ref.variable.aval.shape) for ref in kernel.refs if ref.is_held}
         for ref, view in outputs.items():
             if ref.array is not None and ref.array.initial is not None:
                 held[ref].value = view.load()
-        self._steps(list(ids), kernel._ordered, held)
+        self._steps(list(ids), kernel.ordered, held)
         for ref, view in outputs.items():
             view.store(held[ref].value)
 
     def _steps(self, ids: list[Scalar], axes: Sequence[int], held: Mapping[_Ref, Held]) -> None:
         if not axes:
-            refs: list[Reference] = [held.get(ref) or self._view(ref, ids) for ref in self._kernel._refs]
+            refs: list[Reference] = [held.get(ref) or self._view(ref, ids) for ref in self._kernel.refs]
             # In a backward pass, JAX gives every equation the line that asked for the gradient.
-            jaxpr = self._kernel._jaxpr
-            has_own_lines = any(getattr(line_of(x), "file", None) == self._kernel._line.file for x in jaxpr.eqns)
-            self._interpreter(ids).run(jaxpr, refs, None if has_own_lines else self._kernel._line)
+            jaxpr = self._kernel.jaxpr
+            has_own_lines = any(getattr(line_of(x), "file", None) == self._kernel.line.file for x in jaxpr.eqns)
+            self._interpreter(ids).run(jaxpr, refs, None if has_own_lines else self._kernel.line)
             return
 
         def carries() -> tuple[Any, ...]:
@@ -301,7 +299,7 @@ class _Point:
             for x, value in zip(held.values(), values, strict=True):
                 x.value = value
 
-        @control.fori(c(self._kernel._grid[axes[0]], np.int32), carries())
+        @control.fori(c(self._kernel.grid[axes[0]], np.int32), carries())
         def loop(number: Scalar, values: Sequence[Any]) -> tuple[Any, ...]:
             resume(values)
             self._steps([number if axis == axes[0] else x for axis, x in enumerate(ids)], axes[1:], held)
@@ -314,12 +312,12 @@ class _Point:
         assert ref.array is not None
         kernel, shape = self._kernel, ref.variable.aval.shape
         if ref.mapping is None:
-            starts: list[Any] = [ids[axis] for axis in kernel._parallel] if ref.is_scratch else []
+            starts: list[Any] = [ids[axis] for axis in kernel.parallel] if ref.is_scratch else []
             forms = [self._analysis.form(x) or Linear() for x in starts] + [
                 Linear(steps={dim: 1}) for dim in range(len(shape))
             ]
         else:
-            prefetched = [self._view(x, ids) for x in kernel._refs[: kernel._mapping.num_index_operands]]
+            prefetched = [self._view(x, ids) for x in kernel.refs[: kernel.mapping.num_index_operands]]
             indices = self._interpreter(ids).run(ref.mapping.index_map_jaxpr, [*ids, *prefetched])
             forms, dims = [], iter(range(len(shape)))
             for index, block in zip(indices, ref.mapping.block_shape, strict=False):

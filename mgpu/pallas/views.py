@@ -116,7 +116,7 @@ class View:
         is_zero = isinstance(fill, Scalar) and str(constant_value(fill)) in ("0", "0.0")
         is_filled = not (fill is None or is_zero or (guard is None and all(self._is_inside(*x) for x in edges)))
         filler = access.arranged(fill) if fill is not None and is_filled else 0
-        return access.restored(tile.load(access.ref, access.index, mask=guard, fill=filler))
+        return access.restored(tile.load(access.ref, access.key, mask=guard, fill=filler))
 
     def _is_inside(self, coordinate: Coordinate, size: int) -> bool:
         least, most = self.analysis.bounds(coordinate.form, self.shape)
@@ -125,7 +125,7 @@ class View:
     def store(self, value: Array, mask: Array | None = None, atomic: str | None = None) -> None:
         """Writes the view's elements, but for those where the mask is false and those past the array's edges."""
         access = self._access()
-        tile.store(access.ref, access.index, access.arranged(value), mask=self._mask(access, mask), atomic=atomic)
+        tile.store(access.ref, access.key, access.arranged(value), mask=self._mask(access, mask), atomic=atomic)
 
     def _mask(self, access: "_Access", mask: Array | None) -> Array | None:
         """Returns None for a mask that is false only past the array's edges."""
@@ -201,16 +201,16 @@ def _index_dtype(index: Array) -> type:
 
 
 class _Access(NamedTuple):
-    """`ref[index]` holds a view of `shape`: its dimensions longer than 1, in `order`, and merged into any `sizes`."""
+    """`ref[key]` holds a view of `shape`: its dimensions longer than 1, in `order`, and merged into any `sizes`."""
 
     ref: Ref
-    index: tuple[Any, ...]
+    key: tuple[Any, ...]
     shape: Shape
     order: Sequence[int]
     sizes: Shape | None = None
 
     def arranged(self, value: Array) -> Array:
-        """Returns a value of the view's shape as `ref[index]` has it."""
+        """Returns a value of the view's shape as `ref[key]` has it."""
         if isinstance(value, Scalar):
             return value
         squeezed = whole(value, self.shape).reshape([self.shape[dim] for dim in sorted(self.order)])
@@ -222,7 +222,7 @@ class _Access(NamedTuple):
     def restored(self, loaded: Array) -> Array:
         """Inverts `arranged`."""
         if isinstance(loaded, Scalar) or not self.order:
-            return whole(loaded, ())  # type: ignore[no-any-return]
+            return whole(loaded, ())
         apart = loaded.reshape([self.shape[dim] for dim in self.order])
         return apart.transpose(np.argsort(self.order).tolist()).reshape(self.shape)
 

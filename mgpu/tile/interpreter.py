@@ -150,7 +150,7 @@ class Interpreter:
         """Returns the error for an equation that cannot run."""
         reason = reason or "it is not a pointwise operation, a view or a reduction that mgpu knows"
         return NotImplementedError(
-            f"mgpu.tile.apply cannot run JAX's `{primitive}`: {reason}. Compute it outside the function, and pass it in."
+            f"mgpu.tile.apply cannot run JAX's `{primitive}`: {reason}. Compute it outside the function and pass it in."
         )
 
     def whole(self, x: Operand, shape: Shape) -> Operand:

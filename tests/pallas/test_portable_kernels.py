@@ -218,7 +218,9 @@ def test_a_masked_load_of_whole_rows_goes_straight_to_the_tensor_cores():
         def step(i, total):
             k = i * 64 + jnp.arange(64)
             left = plgpu.load(a.at[jnp.arange(128)[:, None], k[None]], mask=k[None] < 200, other=0)
-            return total + plgpu.dot(left, plgpu.load(b.at[k[:, None], jnp.arange(128)[None]], mask=k[:, None] < 200, other=0))
+            return total + plgpu.dot(
+                left, plgpu.load(b.at[k[:, None], jnp.arange(128)[None]], mask=k[:, None] < 200, other=0)
+            )
 
         out[...] = lax.fori_loop(0, 4, step, jnp.zeros((128, 128)))
 

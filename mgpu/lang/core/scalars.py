@@ -140,7 +140,7 @@ def convert(value: ScalarLike, ty: Type) -> Scalar:
     number = static_number(value)
     if not isinstance(number, Value) and isinstance(number, numbers.Real):
         return Scalar(types.c(number, ty))  # type: ignore[arg-type]
-    scalar = _checked(value)
+    scalar = _checked(number)
     return Scalar(scalar if scalar.type == ty else cast(scalar, scalar._element.is_signed, ty, True))
 
 

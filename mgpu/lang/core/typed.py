@@ -82,9 +82,14 @@ class Element(NamedTuple):
 
 
 def static_number(value: Any) -> Any:
-    """Returns a NumPy or JAX scalar whose value is known as a Python number. Others pass through."""
-    if isinstance(value, (Value, int)) or not isinstance(value, (np.generic, np.ndarray, jax.Array)):
+    """Returns a NumPy or JAX scalar whose value is known as a Python number. Others pass through.
+
+    An op stands for its one result, as it does in MLIR's builders.
+    """
+    if isinstance(value, (Value, int)):
         return value
+    if not isinstance(value, (np.generic, np.ndarray, jax.Array)):
+        return value.result if isinstance(value, ir.OpView) and len(value.results) == 1 else value
     return value if value.shape or isinstance(value, jax.core.Tracer) else value.item()
 
 

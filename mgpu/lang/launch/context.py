@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from mgpu.ir import targets
@@ -77,9 +77,11 @@ class LaunchContext:
         self.profiler = profiler
         self.cluster_size = launch_shape().cluster
 
-    def named_region(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Marks the enclosed code in the profiler's trace. Without a `prof_spec` it costs nothing."""
-        return contextlib.nullcontext() if self.profiler is None else self.profiler.record(name)
+    @contextlib.contextmanager
+    def named_region(self, name: str) -> Iterator[None]:
+        """Marks the enclosed code, or a function, in the profiler's trace. Without a `prof_spec` it costs nothing."""
+        with contextlib.nullcontext() if self.profiler is None else self.profiler.record(name):
+            yield
 
     def async_copy(
         self,

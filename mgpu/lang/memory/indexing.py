@@ -104,6 +104,7 @@ def _parse_entry(entry: Entry, size: int, axis: int, allow_negative: bool) -> tu
         length = stop - start
     else:
         start, length = (entry.base, entry.length) if isinstance(entry, DynamicSlice) else (entry, 1)
+        start = static_number(start)
         bounds = [start] if isinstance(start, numbers.Integral) else []
     if not allow_negative and min(bounds, default=0) < 0:
         raise NotImplementedError(f"The index of axis {axis} has negative bounds. Count from the start instead.")

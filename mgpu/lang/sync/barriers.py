@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from mgpu.ir import instructions as lane
 from mgpu.ir import targets, types
-from mgpu.ir.bindings import Value
+from mgpu.ir.bindings import Value, ir
 from mgpu.ir.values import getelementptr, memref_ptr
 from mgpu.lang.core import marks
 from mgpu.lang.core.control import Variable, when
@@ -54,7 +54,7 @@ def check_pending_groups(allow_groups: int) -> None:
 
 def check_barrier_offset(offset: Value | int, count: int) -> None:
     """Refuses a static index outside an array of barriers."""
-    if not isinstance(offset, Value) and not 0 <= offset < count:
+    if not isinstance(offset, (Value, ir.OpView)) and not 0 <= offset < count:
         raise IndexError(f"Barrier offset {offset} is out of bounds for an array of {count}.")
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+import mgpu
 from mgpu.runtime import devices
 from mgpu.tools import spelling
 from mgpu.tools.subject import arguments, loading, names, script
@@ -123,8 +125,13 @@ def opened(options: argparse.Namespace) -> Iterator[Call]:
     kernels = script.Kernels()
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.target(options.target or devices.current_name()))
+        # A script may call its kernels while it is imported, and another module may be the one that imports Pallas.
+        if is_early := loading.mentions(options.subject, b"pallas"):
+            stack.enter_context(mgpu.pallas.install())
         with kernels.watching():
             module, where, name = stack.enter_context(loading.imported(options.subject))
+        if not is_early and {"jax.experimental.pallas", "jax.pallas"} & sys.modules.keys():
+            stack.enter_context(mgpu.pallas.install())
         name, function = names.look_up(module, where, name)
         use = _use(options, module, name, function, kernels)
         stack.enter_context(devices.target(options.target or use.target))

@@ -64,6 +64,12 @@ def read_source(path: pathlib.Path) -> bytes:
     return content
 
 
+def mentions(text: str, word: bytes) -> bool:
+    """Returns whether the file in `file.py:name` exists and holds a word."""
+    path = pathlib.Path(os.path.expanduser(_split(text)[0]))
+    return path.is_file() and word in path.read_bytes()
+
+
 def _import_file(path: pathlib.Path) -> types.ModuleType:
     """Imports a file as `python file.py` would find its neighbours, or else as part of its package."""
     source, folder, package = read_source(path), path.resolve().parent, list[str]()
