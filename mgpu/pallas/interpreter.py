@@ -263,7 +263,7 @@ class KernelInterpreter(Interpreter):
         )
         products = [functools.partial(tile.dot, *pair, precision=precision) for pair in zip(lefts, rights, strict=True)]
         total = tile.stack([product() for product in products]) if len(products) > 1 else products[0]()
-        if (total.shape, total.dtype) == (result.shape, result.dtype):
+        if len(products) == 1 and (total.shape, total.dtype) == (result.shape, result.dtype):
             self._summands[eqn.outvars[0]] = True, lambda other: products[0](whole(other, result.shape))
         return total.astype(result.dtype).reshape(result.shape)
 

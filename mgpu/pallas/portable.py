@@ -97,6 +97,7 @@ class _Kernel:
     def __init__(self, operands: Sequence[jax.Array], params: Mapping[str, Any], line: SourceLine) -> None:
         self.jaxpr, self.mapping, self._options = params["jaxpr"], params["grid_mapping"], params["compiler_params"]
         self.line, self._name = line, params["name"] or self.jaxpr.debug_info.func_name
+        self._is_for_triton = hasattr(self._options, "num_warps")
         if self.mapping.num_dynamic_grid_bounds:
             raise NotImplementedError(
                 "mgpu needs a portable kernel's grid when it compiles it. Launch the largest, and skip the rest with "
@@ -128,8 +129,7 @@ class _Kernel:
     def _decide(self, aliases: Sequence[tuple[_Ref, _Ref]]) -> None:
         self.ordered = self._ordered_axes()
         for source, result in aliases:
-            is_same = source.mapping is not None and _same_blocks(source.mapping, result.mapping)
-            if not self._accesses(source) or (is_same and not self.ordered and not source.array.is_written):  # type: ignore[union-attr]
+            if not self._accesses(source) or self._can_share(source, result):
                 source.array = result.array
         for ref in self.refs:
             stays = ref in self._outputs and not grid_order.axes_used(ref.mapping, len(self.grid)) & {*self.ordered}
@@ -138,6 +138,13 @@ class _Kernel:
             if ref.is_scratch and not ref.is_held:
                 shape = (*(self.grid[axis] for axis in self.parallel), *ref.variable.aval.shape)
                 ref.array = _Array(jax.ShapeDtypeStruct(shape, ref.variable.aval.dtype), None, True, "scratch")
+
+    def _can_share(self, source: _Ref, result: _Ref) -> bool:
+        """Returns whether an aliased input can be read from its output's memory. Otherwise XLA copies it."""
+        assert source.array is not None
+        if source.mapping is None or source.array.is_written or not _same_blocks(source.mapping, result.mapping):
+            return False
+        return not grid_order.revisited_axes(result.mapping, self.grid) or (self._is_for_triton and not self.ordered)
 
     def _ordered_axes(self) -> list[int]:
         """Returns the axes whose points must run one after another."""
@@ -160,7 +167,7 @@ class _Kernel:
 
     def _unproven(self, revisits: Sequence[tuple[_Ref, int]]) -> set[int]:
         """Traces the kernel once, and returns the axes along which its accesses of a revisited block may meet."""
-        found, is_for_triton = set[int](), hasattr(self._options, "num_warps")
+        found = set[int]()
 
         def judge(accesses: Sequence[Access], program_ids: Sequence[Value]) -> None:
             for ref, axis in revisits:
@@ -170,9 +177,9 @@ class _Kernel:
                 is_mapped = ref.mapping is not None and axis in grid_order.axes_used(ref.mapping, len(self.grid))
                 is_steered = not is_mapped and all(grid_order.depends_on(x.view, program_ids[axis]) for x in own)
                 # Triton ran all points at once, so the author of such a kernel has kept them apart.
-                if not (is_steered and is_for_triton):
+                if not (is_steered and self._is_for_triton):
                     found.add(axis)
-                if is_steered and not is_for_triton:
+                if is_steered and not self._is_for_triton:
                     errors.warn(
                         f"{self.line}: axis {axis} of this kernel's grid runs in order, since its points may use the "
                         f"same elements of {ref.array.name or 'an output'}. If they never do, give that a BlockSpec, "  # type: ignore[union-attr]

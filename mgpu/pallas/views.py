@@ -172,9 +172,9 @@ class View:
         )
 
     def _start(self, form: Linear) -> Scalar:
-        terms = [Scalar(x) * factor if factor != 1 else Scalar(x) for x, factor in form.factors.items()]
         dtype = np.int32 if max(self.array.shape, default=0) < 1 << 30 and abs(form.constant) < 1 << 31 else np.int64
-        return sum(terms, c(form.constant, dtype))
+        scalars = {x: Scalar(x) if dtype is np.int32 else Scalar(x).astype(dtype) for x in form.factors}
+        return sum((scalars[x] * factor for x, factor in form.factors.items()), c(form.constant, dtype))
 
     def _slice(self, coordinate: Coordinate, dim: int | None) -> Any:
         start = self._start(coordinate.form)

@@ -72,7 +72,7 @@ INDEXED = {
     "a row of a tile": lambda x, ids: lax.dynamic_index_in_dim(x[:32], ids[0] % 32),
     "running sums": lambda x, ids: jnp.cumsum(x[:32], 1) + lax.cummax(x[:32], 0) + jnp.argmin(x[:32], 1)[:, None],
     "pieces": lambda x, ids: jnp.stack(jnp.split(jnp.concatenate([x[:16], x[32:48] * 2], 1), 2)[::-1]),
-    "a batch of products": lambda x, ids: jnp.einsum("bik,bjk->bij", *[x[:64, :32].reshape(2, 32, 32)] * 2),
+    "a batch of products": lambda x, ids: jnp.einsum("bik,bjk->bij", *[x[:64, :32].reshape(2, 32, 32)] * 2) + 1,
     "a matrix by a vector": lambda x, ids: x[:32] @ x[40],
     "integer products": lambda x, ids: plgpu.dot(*[x[:64, :64].astype(jnp.int8)] * 2, trans_b=True).astype("f4"),
     "a while loop": lambda x, ids: lax.while_loop(lambda v: v.sum() < 999, lambda v: v * 2 + 1, abs(x[:8])),
@@ -83,6 +83,7 @@ INDEXED = {
 
 
 @pytest.mark.parametrize("name", INDEXED)
+@pytest.mark.sampled(3)
 def test_an_expression(name):
     def kernel(x, ids, out):
         out[...] = INDEXED[name](x, ids)
@@ -157,6 +158,13 @@ def test_a_kernel_that_indexes_a_whole_output_itself(step, parallel):
     make = call(kernel, X, grid=(5,), input_output_aliases={0: 0})
     assert blocks_of(make, X) == (parallel, 1, 1)
     assert_as_interpreted(make, X)
+
+
+def test_an_aliased_input_keeps_its_values_while_other_points_write():
+    def kernel(x, out):
+        out[pl.program_id(0)] = x[pl.program_id(0) + 1]
+
+    assert_as_interpreted(call(kernel, X, grid=(95,), input_output_aliases={0: 0}), X)
 
 
 def test_places_that_may_meet_run_in_order_unless_the_kernel_was_for_triton():
