@@ -37,8 +37,8 @@ class Launch(ctypes.Structure):
         ("entry", ctypes.c_char_p),
         *_words("ptx_bytes"),
         # The grid, the block, the cluster, the bytes of dynamic shared memory, registers, columns of tensor memory,
-        # and the GPU's multiprocessors and largest cluster.
-        ("shape", ctypes.c_uint32 * 14),
+        # the GPU's multiprocessors and largest cluster, and whether Mosaic GPU built the kernel.
+        ("shape", ctypes.c_uint32 * 15),
         *_words("buffer_count", "argument_count"),
         ("buffers", ctypes.POINTER(Buffer)),
         ("arguments", ctypes.POINTER(Argument)),
