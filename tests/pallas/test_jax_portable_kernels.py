@@ -84,5 +84,5 @@ def test_it_equals_the_interpreter(name, target):
     with on_target(target):
         results = checked(jax.jit(function), *arrays)
     for result, wanted in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
-        tolerance = 2e-3 if result.dtype == np.float16 else 2e-6
+        tolerance = 2e-3 if arrays[0].dtype == np.float16 else 2e-6
         np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance * float(abs(wanted).max()))
