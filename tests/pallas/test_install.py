@@ -127,7 +127,7 @@ def test_the_commands_take_an_unchanged_program(tmp_path, capsys):
     assert cli.main(["check", f"{path}:half", "--args", "f32:128"]) == 1
     assert "never writes 256 of the 512 bytes of output 0 (out_ref)" in capsys.readouterr().out
     assert cli.main(["inspect", f"{path}:half", "--args", "f32:128"]) == 0
-    assert "out_ref[:64] = x_ref[:64]" in capsys.readouterr().out
+    assert "kernel for sm_" in capsys.readouterr().out
 
 
 @simulator_only

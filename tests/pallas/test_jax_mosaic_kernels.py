@@ -15,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from small_integers import integers
+from target_runs import simulator_only
 
 import mgpu
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+# With a GPU, these kernels size their grids by its multiprocessors.
+pytestmark = [simulator_only, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 A, B = integers(512, 256, dtype=np.float16), integers(256, 256, seed=1, dtype=np.float16)
 EXPERTS, SIZES = integers(3, 256, 256, seed=2, dtype=np.float16), np.array([200, 0, 312], np.int32)
 PRODUCT = np.float32(A) @ np.float32(B)
@@ -82,6 +84,8 @@ _WAIT_BEFORE_LOADS = [
         r"\2pl.when((cluster_idx != 0) & (local_index > 1))(wait)\n\2",
     ),
 ]
+# Before jax 0.12, both blocks of a pair cancel clusters.
+_CANCEL_AS_A_PAIR = r'thread_axis="wg"\)', 'thread_axis="wg", cluster_axes=("x",))'
 # Each kernel's module and call, the kinds of finding that it has, and the edits that mend it.
 KERNELS = {
     "Hopper matmul": ("hopper_matmul", hopper_matmul, set(), ()),
@@ -91,7 +95,7 @@ KERNELS = {
         "blackwell_matmul",
         functools.partial(blackwell_matmul, pairs=True),
         {"barrier-misuse"},
-        [_AWAIT_STORE, *_WAIT_BEFORE_LOADS],
+        [_AWAIT_STORE, *_WAIT_BEFORE_LOADS, _CANCEL_AS_A_PAIR],
     ),
     # These two refill a slot that a wgmma is still reading.
     "ragged dot": (

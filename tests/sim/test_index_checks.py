@@ -19,6 +19,12 @@ MATRIX = np.zeros((256, 128), np.int32)
 TILE = array((8, 128))
 
 
+@pytest.fixture(autouse=True)
+def _in_the_simulator():
+    with jax.default_device("cpu"):
+        yield
+
+
 def findings(body, n, scratch=(), matrix=MATRIX, **options):
     """Runs `body(ctx, n, x, scratch)`, where n is known only at run time."""
 

@@ -121,7 +121,7 @@ def _intrinsic(x: _Fields) -> str:
     """jax 0.10 calls LLVM's intrinsic for a commit."""
     name = x.op.attributes["intrin"].value
     if not (found := re.fullmatch(r"llvm\.nvvm\.tcgen05\.commit(?:\.mc)?(?:\.shared)?\.cg(\d)", name)):
-        raise NotImplementedError(f"mgpu cannot compile the intrinsic `{name}`. Use inline PTX.")
+        raise NotImplementedError(f"mgpu cannot compile `{x.op.name}` of `{name}`. Use inline PTX.")
     barrier, *mask = x.args.strip("{}").split(", ")
     return _commit(f"cta_group::{found[1]}", barrier, next(iter(mask), None))
 
