@@ -36,9 +36,11 @@ class KernelInterpreter(Interpreter):
     A method named `_on_` and a primitive gets the equation and its operands, and returns its results.
     """
 
-    def __init__(self, program_ids: Sequence[Scalar], grid: Sequence[int], record: Recorder) -> None:
+    def __init__(
+        self, program_ids: Sequence[Scalar], grid: Sequence[int], names: Sequence[object], record: Recorder
+    ) -> None:
         super().__init__(())
-        self._program_ids, self._grid, self._record = program_ids, grid, record
+        self._program_ids, self._grid, self._names, self._record = program_ids, grid, names, record
         self._uses: dict[core.Var, int] = {}
         # For a product that has one use: how to compute it again, onto something.
         self._summands: dict[core.Var, tuple[bool, Callable[[Any], Any]]] = {}
@@ -56,7 +58,7 @@ class KernelInterpreter(Interpreter):
             return self._emulated_atomic(eqn, operands, line)
         if any(0 in x.aval.shape for x in eqn.outvars if isinstance(x.aval, jax.core.ShapedArray)):
             raise self.refused(name, "its result is empty, and a tile has at least one element")
-        rule = getattr(self, f"_on_{'scan_along' if name in _SCANS else name}", None)
+        rule = getattr(self, f"_on_{'scan_along' if name in _SCANS else name.removesuffix('_p')}", None)
         found = rule(eqn, *operands) if rule else super().results(eqn, operands, line)
         return found if isinstance(found, list) else [found]
 
@@ -73,6 +75,11 @@ class KernelInterpreter(Interpreter):
 
     def _on_program_id(self, eqn: Any) -> Scalar:
         return self._program_ids[eqn.params["axis"]]
+
+    def _on_axis_index(self, eqn: Any) -> Scalar:
+        if (name := eqn.params["axis_name"]) not in self._names:
+            raise self.refused("axis_index", f"{name!r} does not name an axis of the kernel's grid")
+        return self._program_ids[self._names.index(name)]
 
     def _on_num_programs(self, eqn: Any) -> Scalar:
         return c(self._grid[eqn.params["axis"]], np.int32)
@@ -295,6 +302,12 @@ class KernelInterpreter(Interpreter):
 
     def _on_reciprocal(self, eqn: Any, x: Any) -> Any:
         return arithmetic.apply("fast truediv" if eqn.params["approx"] else "truediv", 1, x)
+
+    def _on_elementwise_inline_asm(self, eqn: Any, *operands: Any) -> list[Any]:
+        if eqn.params["pack"] != 1 or not eqn.outvars[0].aval.shape:
+            raise self.refused("elementwise_inline_asm", "it packs elements, or is of scalars")
+        dtypes = [x.aval.dtype for x in eqn.outvars]
+        return list(tile.inline_ptx(eqn.params["asm"], *self._whole_operands(eqn, operands), result_types=dtypes))
 
     def _on_broadcast_to(self, eqn: Any, x: Any) -> Any:
         return whole(x, eqn.outvars[0].aval.shape)

@@ -276,6 +276,7 @@ class _Point:
         return KernelInterpreter(
             [ids[axis] for axis in own],
             [self._kernel.grid[axis] for axis in own],
+            (self._kernel.mapping.grid_names or ())[-len(own) :],
             lambda view, atomic: self._accesses.append(Access(view, atomic)),
         )
 

@@ -52,6 +52,25 @@ def test_blocks_that_reach_past_the_edges():
     assert_as_interpreted(call(kernel, X, grid=(3, 3), in_specs=[spec, spec], out_specs=spec), X, Y)
 
 
+def test_a_grid_with_names():
+    def kernel(x, out):
+        out[...] = x[...] + lax.axis_index("rows") * 10 + lax.axis_index("columns")
+
+    spec, grid = blocks((32, 40), lambda i, j: (i, j)), (("rows", 3), ("columns", 2))
+    result = checked(jax.vmap(call(kernel, X, grid=grid, in_specs=[spec], out_specs=spec)()), np.stack([X, Y]))
+    np.testing.assert_array_equal(result, np.stack([X, Y]) + np.arange(96)[:, None] // 32 * 10 + np.arange(80) // 40)
+
+
+def test_inline_ptx_of_the_triton_back_end():
+    triton = pytest.importorskip("jax.experimental.pallas.triton")
+
+    def kernel(x, out):
+        triton.debug_barrier()
+        out[...] = triton.approx_tanh(x[...])
+
+    np.testing.assert_allclose(checked(call(kernel, X)(), X), np.tanh(X), atol=1e-3)
+
+
 INDEXED = {
     "a run-time slice": lambda x, ids: x[pl.ds(ids[0] % 8, 16), :],
     "steps": lambda x, ids: x[2:50:3, ::2],
