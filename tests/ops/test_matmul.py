@@ -205,7 +205,7 @@ def test_the_large_kernel_compiles_to_the_intended_machine_code(transpose_b):
 
 @pytest.mark.parametrize("m, n, k", [(1024, 1024, 1024), (16, 14336, 4096), (256, 256, 16384), (1536, 1536, 1536)])
 def test_small_skinny_and_long_products_are_spread_over_the_gpu(m, n, k):
-    with mgpu.target("sm_90a"):
+    with mgpu.target("sm_90a", multiprocessors=132):
         config = sm90_configs(Problem((), m, n, k, BF16, BF16), mgpu.current_target())[0]
         staged = Problem((), m, n, k, BF16, F32, (LoadPath.STAGED,) * 2, overlap=Overlap.STORES, products=2)
         assert sm90_configs(staged, mgpu.current_target())[0].splits == config.splits
