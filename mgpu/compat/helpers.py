@@ -9,14 +9,14 @@ from mgpu.ir import instructions as lane
 from mgpu.ir import targets, types
 from mgpu.ir.bindings import Type, Value
 from mgpu.ir.program import TENSOR_MAP_BYTES
-from mgpu.ir.values import vector_elements, vector_of
+from mgpu.ir.values import DYNAMIC_INDEX, vector_elements, vector_of
 from mgpu.lang.core.scalars import wrap
 from mgpu.lang.memory.addresses import ref_strides, ref_type
 from mgpu.lang.sync.barriers import Barrier
 
 MBARRIER_BYTES = 8
 TMA_DESCRIPTOR_BYTES, TMA_DESCRIPTOR_ALIGNMENT = TENSOR_MAP_BYTES, 64
-DYNAMIC, DYNAMIC32 = -(1 << 63), -(1 << 31)
+DYNAMIC, DYNAMIC32 = -(1 << 63), DYNAMIC_INDEX
 # These are defined elsewhere, so `modules.py` would not find them by itself.
 ALIASES = {
     "ShapeDtypeStruct": jax.ShapeDtypeStruct,

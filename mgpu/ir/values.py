@@ -35,13 +35,13 @@ def ptr_as_memref(ptr: Value, memref_ty: Type) -> Value:
     return builtin.unrealized_conversion_cast([memref_ty], [ptr])
 
 
-_DYNAMIC_INDEX = -(1 << 31)
+DYNAMIC_INDEX = -(1 << 31)
 
 
 def getelementptr(ptr: Value, indices: Sequence[Value | int], dtype: Type) -> Value:
     """Advances a pointer by indices that count elements of `dtype`."""
     indices = [types.c(i, types.integer(64)) if isinstance(i, int) and abs(i) >= 1 << 28 else i for i in indices]
-    static = [i if isinstance(i, int) else _DYNAMIC_INDEX for i in indices]
+    static = [i if isinstance(i, int) else DYNAMIC_INDEX for i in indices]
     dynamic = [i for i in indices if not isinstance(i, int)]
     return llvm.getelementptr(ptr.type, ptr, dynamic, static, dtype, llvm.GEPNoWrapFlags.none)
 

@@ -21,7 +21,7 @@ from mgpu.lang.core import arithmetic, control
 from mgpu.lang.core.scalars import Scalar, c, select
 from mgpu.lang.tensor_cores.gemm.choice import ACCUMULATORS, FP8
 from mgpu.pallas import jaxprs
-from mgpu.pallas.views import Held, Recorder, Reference, whole
+from mgpu.pallas.views import Held, Recorder, Reference, is_zero, whole
 from mgpu.tile import primitives
 from mgpu.tile.interpreter import Interpreter
 
@@ -368,7 +368,7 @@ class KernelInterpreter(Interpreter):
 
 def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
     """A zero stays a constant, since a load that is filled with zeros needs no code for that."""
-    if isinstance(x, Scalar) and str(constant_value(x)) in ("0", "0.0") and dtype.itemsize > 1:
+    if is_zero(x) and dtype.itemsize > 1:
         return c(0, dtype)
     return primitives.emit("convert_element_type", {}, [x], dtype)
 

@@ -10,8 +10,8 @@ from typing import Any
 from mgpu.ir import types
 from mgpu.ir.bindings import Operation, Value, ir
 from mgpu.ir.program import Im2col, TensorMapSpec
+from mgpu.ir.values import DYNAMIC_INDEX
 
-_DYNAMIC_INDEX = -(1 << 31)
 # By Mosaic GPU's code for it: the tensor map's type, and the bits of one of the array's own elements.
 _TENSOR_TYPES = (
     *(("uint8", 4), ("uint8", 8), ("uint16", 16), ("uint32", 32), ("uint64", 64), ("float16", 16), ("float32", 32)),
@@ -99,7 +99,7 @@ class Host:
     @staticmethod
     def _element(op: Operation, base: _Address, *dynamic: int) -> _Address:
         (index,) = op.attributes["rawConstantIndices"]
-        return base + (dynamic[0] if index == _DYNAMIC_INDEX else index) * _size_bytes(op.attributes["elem_type"].value)
+        return base + (dynamic[0] if index == DYNAMIC_INDEX else index) * _size_bytes(op.attributes["elem_type"].value)
 
     def _store(self, number: int, address: _Address) -> tuple[()]:
         self._arrays[address.array][address.offset] = number

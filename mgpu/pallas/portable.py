@@ -70,6 +70,11 @@ class _Array:
     is_written: bool
     name: str
 
+    @property
+    def group(self) -> int:
+        """0 for an input, 1 for an in-out and 2 for an output."""
+        return self.is_written + (self.initial is None)
+
 
 @dataclasses.dataclass(eq=False)
 class _Ref:
@@ -167,11 +172,11 @@ class _Kernel:
 
     def _unproven(self, revisits: Sequence[tuple[_Ref, int]]) -> set[int]:
         """Traces the kernel once, and returns the axes along which its accesses of a revisited block may meet."""
-        found = set[int]()
+        found, arrays = set[int](), self._arrays
 
         def judge(accesses: Sequence[Access], program_ids: Sequence[Value]) -> None:
             for ref, axis in revisits:
-                own = [x for x in accesses if self._arrays[x.view.number] is ref.array]
+                own = [x for x in accesses if arrays[x.view.number] is ref.array]
                 if grid_order.keeps_apart(own, program_ids, self.grid, axis):
                     continue
                 is_mapped = ref.mapping is not None and axis in grid_order.axes_used(ref.mapping, len(self.grid))
@@ -219,12 +224,12 @@ class _Kernel:
     def _arrays(self) -> list[_Array]:
         """The inputs, the in-outs and the outputs."""
         arrays = dict.fromkeys(ref.array for ref in self.refs if ref.array is not None)
-        return sorted(arrays, key=lambda x: x.is_written + (x.initial is None))
+        return sorted(arrays, key=lambda x: x.group)
 
     def _spec(self, judge: Callable[..., None] = lambda *_: None) -> TileSpec:
         groups: list[list[_Array]] = [[], [], []]
         for x in self._arrays:
-            groups[x.is_written + (x.initial is None)].append(x)
+            groups[x.group].append(x)
         inputs, inouts, outputs = (tuple(x.type for x in group) for group in groups)
         grid = [math.prod(self.grid[axis] for axis in group) for group in self._groups]
         body = functools.partial(self._body, grid, judge)

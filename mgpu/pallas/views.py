@@ -35,6 +35,11 @@ def whole(x: Array, shape: Shape) -> Any:
     return x.broadcast(shape) if shape else x.reshape(())
 
 
+def is_zero(x: Array) -> bool:
+    """Returns whether a value is a constant with no bit set, which -0.0 is not."""
+    return isinstance(x, Scalar) and str(constant_value(x)) in ("0", "0.0")
+
+
 @dataclasses.dataclass(frozen=True)
 class View:
     """Some of `array`'s elements, as an array of `shape`. `number` is the array's place among the kernel's."""
@@ -113,8 +118,7 @@ class View:
         """Returns the view's elements, with `fill` or zeros where the mask is false and past the array's edges."""
         access = self._access()
         guard, edges = self._mask(access, mask), zip(self.coordinates, self.array.shape, strict=True)
-        is_zero = isinstance(fill, Scalar) and str(constant_value(fill)) in ("0", "0.0")
-        is_filled = not (fill is None or is_zero or (guard is None and all(self._is_inside(*x) for x in edges)))
+        is_filled = not (fill is None or is_zero(fill) or (guard is None and all(self._is_inside(*x) for x in edges)))
         filler = access.arranged(fill) if fill is not None and is_filled else 0
         return access.restored(tile.load(access.ref, access.key, mask=guard, fill=filler))
 

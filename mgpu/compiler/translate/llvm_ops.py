@@ -9,9 +9,8 @@ from mgpu.compiler.translate.memory import Ref
 from mgpu.compiler.translate.memref_ops import stack_slot
 from mgpu.ir import instructions as lane
 from mgpu.ir.bindings import Operation, Type, ir, llvm
+from mgpu.ir.values import DYNAMIC_INDEX
 from mgpu.lang.core.preconditions import BOUNDS
-
-_DYNAMIC_INDEX = -(1 << 31)
 
 
 @rule("llvm.bitcast", "arith.bitcast", "vector.bitcast", "vector.shape_cast", "vector.transpose")
@@ -88,7 +87,7 @@ def _batch_element(b: Builder, op: Operation, first: Ref, byte_offset: Val) -> R
 @rule("llvm.getelementptr")
 def _element_pointer(b: Builder, op: Operation, base: Val, *dynamic: Val) -> Val:
     operands = iter(dynamic)
-    indices = [str(next(operands)) if i == _DYNAMIC_INDEX else f"i32 {i}" for i in op.attributes["rawConstantIndices"]]
+    indices = [str(next(operands)) if i == DYNAMIC_INDEX else f"i32 {i}" for i in op.attributes["rawConstantIndices"]]
     element = memory.stored_type(b.type(op.attributes["elem_type"].value))
     return b.emit(b.type(op.result.type), ", ".join([f"getelementptr {element}", str(base), *indices]))
 

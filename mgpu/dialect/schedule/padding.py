@@ -71,7 +71,7 @@ class _Padding:
     def __init__(self, body: Body, sizes: dict[int, int]) -> None:
         self._body, self._sizes = body, sizes
         self._shapes = {x: tuple(x.type.shape) for x in body.tiles}
-        self._written, self._intervals = body.written, Intervals.of_grid(body.program.grid)
+        self._intervals = Intervals.of_grid(body.program.grid)
 
     def _padded(self, shape: Sequence[int]) -> Shape:
         return tuple(self._sizes.get(size, size) for size in shape)
@@ -127,7 +127,7 @@ class _Padding:
         access = Access.of(op)
         op.attributes["lengths"] = to_attribute([n if n == DROPPED else self._sizes.get(n, n) for n in access.lengths])
         # A load of an array that nothing writes may as well read on, and can then be a TMA copy.
-        if op.name == STORE.name or origin_of(access.array).root in self._written:
+        if op.name == STORE.name or origin_of(access.array).root in self._body.written:
             limits = [
                 self._sizes.get(n, n) if self._ends_array(op, dim, n) else n for dim, n in enumerate(access.lengths)
             ]
